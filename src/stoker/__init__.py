@@ -1,0 +1,27 @@
+"""Stoker: a training engine for PyTorch. You write the step; it runs the loop."""
+
+from stoker import extensions, media, sinks
+from stoker.engine.dispatcher import RemovableEventHandle
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.live import live
+from stoker.engine.state import State
+from stoker.events import EventEnum, Events, Priority
+from stoker.reporting.reports import report
+from stoker.reporting.window import Window
+
+__all__ = [
+    "Engine",
+    "EventEnum",
+    "Events",
+    "Extension",
+    "Priority",
+    "RemovableEventHandle",
+    "State",
+    "Window",
+    "extensions",
+    "live",
+    "media",
+    "report",
+    "sinks",
+]

@@ -1,0 +1,123 @@
+"""`Engine`: starts, steers and ends runs."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stoker.engine.extensible import Extensible
+from stoker.engine.feed import check_data, enclosing_data
+from stoker.engine.folder import Name
+from stoker.engine.limits import load_position, plan_run, save_position
+from stoker.engine.loop import Pausable
+from stoker.engine.state import State
+from stoker.reporting.reports import receiver
+
+
+class Engine(Extensible):
+    """Calls a step on each batch, fires events, and averages what is reported.
+
+    The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files.
+
+    >>> engine = Engine(lambda batch: {"double": 2 * batch})
+    >>> engine.run([1, 2, 3], max_epochs=2).metrics
+    {'double': 4.0}
+    """
+
+    def __init__(self, process_function: Callable[..., Any], *, out: Name | None = None) -> None:
+        super().__init__(process_function, out)
+        self._user_keys: list[str] = []
+        self._inside_run = False
+
+    def run(
+        self,
+        data: Iterable[Any] | None = None,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        epoch_length: int | None = None,
+    ) -> State:
+        """Run until `max_epochs` (1 by default) or `max_iters`, and return the state.
+
+        A run that has not reached its limit goes on, and so does one that is given a higher
+        limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
+        `epoch_length` says how many iterations it has.
+        """
+        if self._inside_run:
+            raise RuntimeError(
+                "run() was called on an engine from inside its own run. To evaluate, run a second "
+                "engine, or use stoker.extensions.Evaluate."
+            )
+        check_data(data)
+        paused = self._running is not None
+        fresh = plan_run(self.state, data, max_epochs, max_iters, epoch_length, paused=paused)
+        self._prepare_state()
+        if fresh:
+            if self._running is not None:
+                self._running.close()
+            self._reports.reset()
+        self.files._begin(fresh)
+        if not self._keeps_data:
+            self.state.dataloader = data
+        self.logger.info(
+            "Run %s at iteration %d.", "starts" if fresh else "goes on", self.state.iteration
+        )
+        if self._running is None:
+            self._running = self._guarded_run()
+
+        self._inside_run = True
+        reports_token = receiver.set(self._reports)
+        data_token = enclosing_data.set((*enclosing_data.get(), self.state.dataloader))
+        try:
+            next(self._running, None)
+        finally:
+            enclosing_data.reset(data_token)
+            receiver.reset(reports_token)
+            self._inside_run = False
+        return self.state
+
+    def terminate(self, skip_completed: bool = False) -> None:
+        """End the run after the event that is firing. TERMINATE fires, and then COMPLETED."""
+        self.should_terminate = "skip_completed" if skip_completed else True
+
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
+        """End the epoch after the event that is firing. The next one starts the data again."""
+        self.should_terminate_single_epoch = (
+            "skip_epoch_completed" if skip_epoch_completed else True
+        )
+
+    def interrupt(self) -> None:
+        """Make `run` return after the event that is firing. The next `run` goes on from there."""
+        self.should_interrupt = True
+
+    def set_data(self, data: Iterable[Any]) -> None:
+        """Take the next batch, and those after it, from other data. The epoch keeps its length."""
+        check_data(data)
+        self.state.dataloader = data
+        self._keeps_data = True
+        self._feed.close()
+
+    @property
+    def state_dict_user_keys(self) -> list[str]:
+        """Append the names of your own attributes of the state, to have them saved."""
+        return self._user_keys
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        """`epoch_length`, `iteration`, the run's limit and the user's keys."""
+        return save_position(self.state, self._user_keys)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Set where the next run starts. `epoch` may stand in place of `iteration`."""
+        load_position(self.state, state_dict, self._user_keys)
+
+    def _guarded_run(self) -> Pausable:
+        try:
+            yield from self._run()
+        except GeneratorExit:  # A paused run was given up. That is no error.
+            raise
+        except BaseException as error:
+            if not self._offer(error):
+                raise
+        finally:
+            self._running = None
+            self._keeps_data = False
+            self._feed.close()
+            self._close_extensions()

@@ -1,0 +1,75 @@
+"""The base class of extensions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from stoker.engine.triggers import Trigger
+from stoker.events import Priority
+
+if TYPE_CHECKING:
+    from stoker.engine.engine import Engine
+
+
+def _attaching_whole(hook: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
+    """Make `extension.attach(engine)`, a habit from Ignite, mean `engine.extend(extension)`.
+
+    Otherwise it would run the hook alone, and leave out the trigger without a word.
+    """
+
+    @functools.wraps(hook)
+    def attach(self: "Extension", engine: "Engine") -> None:
+        if engine._attaching is None:
+            engine.extend(self)
+        else:
+            hook(self, engine)
+
+    return attach
+
+
+class Extension:
+    """A handler that brings its own trigger, priority and state. Every method is optional.
+
+    >>> from stoker import Engine
+    >>> class Countdown(Extension):
+    ...     trigger = (2, "epoch")
+    ...
+    ...     def __call__(self, engine):
+    ...         print(engine.state.max_epochs - engine.state.epoch, "to go")
+    >>> engine = Engine(lambda batch: None)
+    >>> engine.extend(Countdown())
+    >>> _ = engine.run([0], max_epochs=5)
+    3 to go
+    1 to go
+    """
+
+    name: str = "Extension"
+    """The class's name unless set."""
+    trigger: Trigger | None = (1, "epoch")
+    """When the engine calls it. With None it only listens to what `attach` asks for."""
+    priority: float = Priority.EDITOR
+    """Also the priority of its methods, when they are attached as handlers."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls) and cls.name in [base.__name__ for base in cls.__mro__]:
+            cls.name = cls.__name__
+        if "attach" in vars(cls):
+            cls.attach = _attaching_whole(cls.attach)  # type: ignore[method-assign]
+
+    def __call__(self, engine: "Engine") -> None:
+        """Do the work. Called on the trigger."""
+
+    @_attaching_whole
+    def attach(self, engine: "Engine") -> None:
+        """Check the engine, and listen to more events or to reports. Called once, by `extend`."""
+
+    def close(self) -> None:
+        """Release or flush. Called however a run ends, but not when `interrupt` pauses it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its progress, not its settings, as tensors, numbers, strings, lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the progress that `state_dict` gave."""

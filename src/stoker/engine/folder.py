@@ -1,0 +1,112 @@
+"""The run's folder: who writes which file, whole, and never over another run's."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from stoker.messages import describe
+
+Name = str | os.PathLike[str]
+
+
+class RunFolder:
+    """`engine.files`. Names are relative to `engine.out`, and cannot leave it."""
+
+    def __init__(self, out: Name | None) -> None:
+        if not isinstance(out, str | os.PathLike | None):
+            raise TypeError(f"out= is {describe(out)}, not the path of a folder.")
+        self._out = None if out is None else Path(out).expanduser()
+        # Fixed now, so that a later change of directory does not split the run.
+        self._root = None if self._out is None else Path(os.path.abspath(self._out))
+        if self._root is not None and self._root.is_file():
+            raise NotADirectoryError(f"out= is {str(out)!r}, which is a file. Name a folder.")
+        self._claims: dict[Path, object] = {}
+        self._ours: set[Path] = set()
+        self._earlier: Path | None = None
+
+    def claim(self, name: Name, owner: object) -> None:
+        """Reserve a name for an extension, in its `attach`, so that mistakes show there."""
+        label = type(owner).__name__
+        if self._root is None:
+            raise ValueError(
+                f"{label} writes {os.fspath(name)!r} into the run's folder, but the engine has "
+                'none. Give it one: Engine(step, out="runs/name").'
+            )
+        path = self.path(name)
+        if path in self._claims:
+            raise ValueError(
+                f"{label} and another {type(self._claims[path]).__name__} would both write "
+                f"{os.fspath(name)!r}. Give one of them another file name."
+            )
+        self._claims[path] = owner
+
+    @property
+    def root(self) -> Path:
+        """The folder as an absolute path."""
+        if self._root is None:
+            raise ValueError('the engine has no folder. Write Engine(step, out="runs/name").')
+        return self._root
+
+    def path(self, name: Name) -> Path:
+        path = Path(os.path.normpath(self.root / name))
+        if self.root not in path.parents:
+            raise ValueError(
+                f"{os.fspath(name)!r} is not a file inside the run's folder, {self._out}. Give a "
+                "name relative to it."
+            )
+        return path
+
+    def keep(self, name: Name) -> None:
+        """Declare that a file that is there belongs to this run, as after loading saved state."""
+        self._ours.add(self.path(name))
+
+    def set_aside(self, name: Name) -> None:
+        """Move a file that another run left into `earlier/1`, `earlier/2`, ..."""
+        path = self.path(name)
+        if path in self._ours or not os.path.lexists(path):
+            return
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder, so no file can take that name.")
+        if self._earlier is None:
+            numbered = (self.path(f"earlier/{number}") for number in itertools.count(1))
+            self._earlier = next(folder for folder in numbered if not folder.exists())
+        target = self._earlier / path.relative_to(self.root)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+
+    @contextmanager
+    def write(self, name: Name, *, sync: bool = True) -> Iterator[BinaryIO]:
+        """Open a file that takes this name when the block ends, so that no reader sees a part.
+
+        That holds if the process is killed. `sync` makes it hold through a power cut as well.
+        """
+        path = self.path(name)
+        if path not in self._ours:
+            self.set_aside(name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._ours.add(path)
+        # A fixed name, so that the next write clears up after one that was killed.
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _begin(self, fresh: bool) -> None:
+        if self._root is not None:
+            self._root.mkdir(parents=True, exist_ok=True)
+        if fresh:
+            self._ours.clear()
+            self._earlier = None
+
+    def _release(self, owner: object) -> None:
+        self._claims = {path: by for path, by in self._claims.items() if by is not owner}

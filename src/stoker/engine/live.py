@@ -1,0 +1,69 @@
+"""Handler arguments that are read at each call, not once on attaching."""
+
+import weakref
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from stoker.messages import describe, name_of
+
+
+class Live:
+    """Stands for a value in a handler's arguments. A `doubt` is voiced on attaching."""
+
+    def __init__(self, read: Callable[[], Any], label: str, doubt: str | None = None) -> None:
+        self.read, self.label, self.doubt = read, label, doubt
+
+    def __getitem__(self, key: Any) -> "Live":
+        return Live(lambda: self.read()[key], f"{self.label}[{key!r}]", self.doubt)
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"{self.label} has a value only as an argument of add_event_handler or on. Inside a "
+            "handler, read engine.state. To pass a result, write stoker.live(lambda: ...)."
+        )
+
+    __bool__ = __format__ = __iter__ = __int__ = __float__ = _refuse
+    __add__ = __sub__ = __mul__ = __mod__ = __lt__ = __gt__ = _refuse
+
+
+def live(function: Callable[[], Any]) -> Live:
+    """Mark a handler's argument to be worked out each time that the handler is called.
+
+    >>> from stoker import Engine, Events
+    >>> engine = Engine(lambda batch: None)
+    >>> _ = engine.add_event_handler(
+    ...     Events.EPOCH_COMPLETED, print, live(lambda: f"epoch {engine.state.epoch}")
+    ... )
+    >>> _ = engine.run([0], max_epochs=2)
+    epoch 1
+    epoch 2
+    """
+    if not callable(function):
+        raise TypeError(
+            f"live() takes a function without arguments, not {describe(function)}. "
+            "Write live(lambda: ...)."
+        )
+    return Live(function, f"live({name_of(function)})")
+
+
+class LiveState:
+    """`engine.live`: each attribute is a live view of the state's attribute of that name."""
+
+    def __init__(self, engine: Any) -> None:
+        # Weak, because the engine keeps its handlers' arguments.
+        self._engine = weakref.proxy(engine)
+
+    def __getattr__(self, name: str) -> Live:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        engine = self._engine
+        doubt = None
+        # An unknown name may yet be set by a handler, so only a likely slip is worth a word.
+        if not hasattr(engine.state, name):
+            for near in get_close_matches(name, vars(engine.state), n=1, cutoff=0.8):
+                doubt = f"the state has no attribute {name!r} yet. Did you mean live.{near}?"
+        return Live(lambda: getattr(engine.state, name), f"engine.live.{name}", doubt)

@@ -1,0 +1,216 @@
+"""The loop. It is a generator, so that `interrupt` can leave it at any event and come back."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+from stoker.engine.channel import Channel
+from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.feed import END, Feed, set_epoch
+from stoker.engine.limits import is_done
+from stoker.engine.signatures import step_takes_engine
+from stoker.events import Events
+from stoker.messages import warn
+
+Pausable = Generator[None, None, None]
+
+
+class _EndOfRun(BaseException):
+    """Unwinds the loop after `terminate`."""
+
+
+class _EndOfEpoch(BaseException):
+    """Unwinds the epoch after `terminate_epoch`."""
+
+
+class Loop(Dispatcher):
+    """The part of an engine that calls the step and says when each event fires.
+
+    Between two events its whole position is plain data: the state's counters, `_position`,
+    `_ends_epoch` and the feed's count. It has none in local variables.
+    """
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        super().__init__()
+        self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
+        self.should_terminate: bool | str = False
+        self.should_terminate_single_epoch: bool | str = False
+        self.should_interrupt = False
+        self._step, self._step_takes_engine = step, step_takes_engine(step)
+        self._feed = Feed()
+        self._keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
+        self._position = 0  # Iterations begun in this epoch.
+        self._ends_epoch = False  # The latest step was the last of an epoch of known length.
+        self._started_at = 0.0
+
+    def _run(self) -> Pausable:
+        # After `load_state_dict` a run finishes its epoch. After `terminate` it begins a new one.
+        finishes_epoch = not self.should_terminate
+        self._begin()
+        try:
+            if self._signal(self._channels[Events.STARTED]):
+                yield from self._obey()
+            while not is_done(self.state) and not self.should_terminate:
+                yield from self._epoch(finishes_epoch)
+        except _EndOfRun:
+            self._fire(self._channels[Events.TERMINATE])
+        except _EndOfEpoch:
+            raise RuntimeError(
+                "terminate_epoch() was called before the epoch's first batch, on STARTED or "
+                "EPOCH_STARTED. Call it from the step, or on a batch or iteration event."
+            ) from None
+        self._complete(
+            Events.COMPLETED, self._started_at, self.should_terminate != "skip_completed"
+        )
+        self.logger.info("Run finished in %.3f s.", self.state.times["COMPLETED"])
+
+    def _begin(self) -> None:
+        self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
+        self._ends_epoch = False
+        self._started_at = time.perf_counter()
+        self.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
+
+    def _epoch(self, finishes_epoch: bool) -> Pausable:
+        state, began = self.state, time.perf_counter()
+        state.epoch += 1
+        self._reports.epoch.clear()
+        set_epoch(state.dataloader, state.epoch - 1)
+        if self._signal(self._channels[Events.EPOCH_STARTED]):
+            yield from self._obey()
+        self._position = 0
+        if finishes_epoch and not self._keeps_data and state.epoch_length:
+            self._position = state.iteration % state.epoch_length
+        self._keeps_data = True
+        self._feed.open(state.dataloader)
+        try:
+            yield from self._iterations()
+        except _EndOfEpoch:
+            self._fire(self._channels[Events.TERMINATE_SINGLE_EPOCH], self._position)
+            self._feed.close()
+        except _EndOfRun:
+            self._reports.publish_means()
+            self._fire_waiting_triggers("epoch", "iteration", "second")
+            raise
+        except Exception as error:
+            if not self._offer(error):
+                raise
+        self._reports.publish_means()
+        skipped = self.should_terminate_single_epoch == "skip_epoch_completed"
+        if skipped:
+            self._fire_waiting_triggers("iteration", "second")
+        self._complete(Events.EPOCH_COMPLETED, began, not skipped)
+        self.should_terminate_single_epoch = self._ends_epoch = False
+        self.logger.info("Epoch %d took %.3f s.", state.epoch, state.times["EPOCH_COMPLETED"])
+        yield from self._obey()
+
+    def _iterations(self) -> Pausable:
+        state, feed, step, signal = self.state, self._feed, self._step, self._signal
+        fetching = self._channels[Events.GET_BATCH_STARTED]
+        fetched = self._channels[Events.GET_BATCH_COMPLETED]
+        started = self._channels[Events.ITERATION_STARTED]
+        completed = self._channels[Events.ITERATION_COMPLETED]
+        while True:
+            state.batch = None
+            if state.dataloader is not None and signal(fetching):
+                yield from self._obey()
+            state.batch = feed.take(state.dataloader)
+            if state.batch is END and not (yield from self._take_from_next_pass()):
+                return
+            state.output = None
+            if state.dataloader is not None and signal(fetched):
+                yield from self._obey()
+
+            self._position += 1
+            state.iteration += 1
+            if signal(started):
+                yield from self._obey()
+            state.output = step(self, state.batch) if self._step_takes_engine else step(state.batch)
+            if state.output is not None:
+                self._reports.add_output(state.output)
+            self._ends_epoch = self._position == state.epoch_length
+            if signal(completed):
+                yield from self._obey()
+
+            if self._position == state.epoch_length:
+                feed.finish(state.dataloader)
+                return
+            if state.iteration == state.max_iters:
+                self.should_terminate = True
+                raise _EndOfRun
+
+    def _take_from_next_pass(self) -> Generator[None, None, bool]:
+        """The data has ended. Put a batch of a new pass in the state, or end the epoch: False."""
+        state = self.state
+        state.batch = None
+        if state.epoch_length is None:
+            state.epoch_length = self._position
+            if not self._position:
+                warn("the data gave no batch. A generator that was used up stays empty.")
+                state.max_epochs = state.max_epochs or state.epoch
+            elif state.max_iters is not None and state.max_iters < math.inf:
+                state.max_epochs = math.ceil(state.max_iters / self._position)
+            return False
+        if self._signal(self._channels[Events.DATALOADER_STOP_ITERATION]):
+            yield from self._obey()
+        self._feed.close()
+        # As in Ignite, the fetch is announced again if another event came in between.
+        announced = self.last_event_name == Events.DATALOADER_STOP_ITERATION
+        if not announced and self._signal(self._channels[Events.GET_BATCH_STARTED]):
+            yield from self._obey()
+        batch = self._feed.take(state.dataloader)
+        if batch is not END:
+            state.batch = batch
+            return True
+        if not is_done(state):
+            warn(
+                f"Data iterator can not provide data anymore, at iteration {state.iteration}. An "
+                "iterator or generator can be read only once: pass a DataLoader, a list, or an "
+                "object whose __iter__ starts again."
+            )
+            if state.max_epochs is None and not self._position:
+                self.should_terminate = True  # Empty epochs would never reach max_iters.
+        return False
+
+    def _signal(self, channel: Channel) -> object:
+        """Fire an event if a handler is due. Truthy if the loop has then been asked to stop."""
+        self.last_event_name = channel.event
+        iteration = self.state.iteration
+        if not channel.quiet_from <= iteration < channel.quiet_until:
+            channel.rest_after(iteration)
+            self._fire(channel)
+        return self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt
+
+    def _obey(self) -> Pausable:
+        if self.should_terminate:
+            raise _EndOfRun
+        if self.should_terminate_single_epoch:
+            raise _EndOfEpoch
+        if self.should_interrupt:
+            self._fire(self._channels[Events.INTERRUPT])
+            self.should_interrupt = False
+            yield
+
+    def _complete(self, event: Events, began: float, fire: bool) -> None:
+        """Fire the event that ends an epoch or a run. Its handlers see the time so far."""
+        self.state.times[event.name] = time.perf_counter() - began
+        if fire:
+            self._fire(self._channels[event])
+            self.state.times[event.name] = time.perf_counter() - began
+
+    def _fire_waiting_triggers(self, *units: str) -> None:
+        """EPOCH_COMPLETED will not fire, but tuples that fell on the last iteration wait for it."""
+        channel = self._channels[Events.EPOCH_COMPLETED]
+        waiting = [entry for entry in channel.entries if entry.unit in units]
+        if self._ends_epoch and waiting:
+            self._fire(channel, entries=waiting)
+
+    def _offer(self, error: BaseException) -> bool:
+        """Give an exception to the EXCEPTION_RAISED handlers. False if there are none."""
+        channel = self._channels[Events.EXCEPTION_RAISED]
+        if not channel.entries:
+            return False
+        self.logger.info("Handling %r.", error)
+        self._fire(channel, error)
+        return True

@@ -1,0 +1,92 @@
+"""Turns a trigger, in any of its forms, into the points of the loop at which it fires."""
+
+import math
+import time
+from numbers import Real
+from typing import Any, NamedTuple
+
+from stoker.events import Event, Events, EventsList, Filter, Periodic, split_events
+from stoker.messages import describe
+
+Trigger = tuple[float, str] | list[Any] | Event | EventsList | str
+
+
+class Point(NamedTuple):
+    """An event and a filter. Points from a tuple have its unit."""
+
+    event: Any
+    filter: Filter | None = None
+    priority: float | None = None
+    unit: str | None = None
+
+
+def points_of(trigger: Any) -> list[Point]:
+    if not isinstance(trigger, tuple | list):
+        return [
+            Point(event, getattr(event, "filter", None), getattr(event, "priority", None))
+            for event in split_events(trigger)
+        ]
+    period, unit = _parse(trigger)
+    if unit == "epoch":
+        return [Point(Events.EPOCH_COMPLETED, Periodic(int(period)), unit=unit)]
+
+    # On an epoch's last iteration these wait for the epoch's end, so that a row of the log holds
+    # the evaluation that runs there.
+    inside: Filter
+    if unit == "iteration":
+        inside = _InsideEpoch(int(period))
+
+        def at_end(engine: Any, epoch: int) -> object:
+            return engine._ends_epoch and engine.state.iteration % period == 0
+    else:
+        clock = _Clock(period)
+
+        def inside(engine: Any, iteration: int) -> object:
+            return not engine._ends_epoch and clock.strikes(engine._started_at)
+
+        def at_end(engine: Any, epoch: int) -> object:
+            return engine._ends_epoch and clock.strikes(engine._started_at)
+
+    return [
+        Point(Events.ITERATION_COMPLETED, inside, unit=unit),
+        Point(Events.EPOCH_COMPLETED, at_end, unit=unit),
+    ]
+
+
+def invalid_trigger(trigger: object) -> str:
+    return (
+        f'{describe(trigger)} is not a trigger. Write (n, "epoch") or (n, "iteration") with a '
+        'whole n from 1 up, (n, "second") with any n above 0, or an event such as '
+        "Events.ITERATION_COMPLETED(every=100). Join several events with |."
+    )
+
+
+class _InsideEpoch(Periodic):
+    def __call__(self, engine: Any, count: int) -> bool:
+        return count % self.every == 0 and not engine._ends_epoch
+
+
+class _Clock:
+    """Strikes on multiples of its period from the run's start, so equal triggers keep together."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._origin = self._due = math.nan
+
+    def strikes(self, origin: float) -> bool:
+        if origin != self._origin:
+            self._origin, self._due = origin, origin + self._period
+        now = time.perf_counter()
+        if now < self._due:
+            return False
+        self._due = now + self._period - (now - origin) % self._period
+        return True
+
+
+def _parse(trigger: tuple[Any, ...] | list[Any]) -> tuple[float, str]:
+    if len(trigger) == 2 and isinstance(trigger[0], Real) and isinstance(trigger[1], str):
+        period, unit = float(trigger[0]), trigger[1].lower().removesuffix("s")
+        counted = unit in ("epoch", "iteration") and period.is_integer()
+        if 0 < period < math.inf and (counted or unit == "second"):
+            return period, unit
+    raise ValueError(invalid_trigger(trigger))

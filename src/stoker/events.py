@@ -1,0 +1,240 @@
+"""Points in the loop, the filters that narrow them, and the order of their handlers."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, IntEnum
+from numbers import Integral, Real
+from typing import Any, TypeGuard
+
+from stoker.messages import describe, name_of
+
+Filter = Callable[[Any, int], object]
+
+
+class Priority(IntEnum):
+    """What a handler does with reported values. Higher runs first; any number will do.
+
+    >>> Events.EPOCH_COMPLETED(priority=Priority.READER)
+    Events.EPOCH_COMPLETED(priority=100)
+    """
+
+    WRITER = 300
+    EDITOR = 200
+    READER = 100
+
+
+class Timetable:
+    """A filter that can tell when it next passes, so that the loop need not ask it until then."""
+
+    def __call__(self, engine: Any, count: int) -> bool:
+        return self.next_due(count - 1) == count
+
+    def next_due(self, count: int) -> float:
+        """The first count above this one that passes, or infinity."""
+        raise NotImplementedError
+
+
+class Periodic(Timetable):
+    """Passes `first`, `first + every`, ... while they are below `stop`."""
+
+    def __init__(self, every: int, first: int = 0, stop: float = math.inf) -> None:
+        self.every, self.first, self.stop = every, first, stop
+
+    def __call__(self, engine: Any, count: int) -> bool:
+        return (count - self.first) % self.every == 0 and self.first <= count < self.stop
+
+    def next_due(self, count: int) -> float:
+        if count < self.first:
+            due = self.first
+        else:
+            due = count + self.every - (count - self.first) % self.every
+        return due if due < self.stop else math.inf
+
+
+class Listed(Timetable):
+    """Passes the given counts."""
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        self.counts = [*sorted(counts), math.inf]
+
+    def next_due(self, count: int) -> float:
+        return self.counts[bisect_right(self.counts, count)]
+
+
+class Event:
+    """What plain and narrowed events share.
+
+    Events hash and compare by name. That makes a narrowed event equal to its plain one, and lets
+    another library's events of the same name stand for ours.
+    """
+
+    name: str
+    value: Any
+    filter: Filter | None = None
+    priority: float | None = None
+
+    def __call__(
+        self,
+        event_filter: Filter | None = None,
+        every: int | None = None,
+        once: int | Sequence[int] | None = None,
+        before: int | None = None,
+        after: int | None = None,
+        *,
+        priority: float | None = None,
+    ) -> Event:
+        """Narrow the event to some values of its counter, or set the priority of its handler."""
+        periodic = every is not None or before is not None or after is not None
+        kinds = periodic + (once is not None) + (event_filter is not None)
+        if kinds > 1 or (kinds == 0 and priority is None):
+            raise ValueError(
+                f"{self.name}(...) takes one of event_filter=, once=, or every= with before= and "
+                "after=, and a priority=. For every occurrence, leave the parentheses out."
+            )
+        if priority is not None and not is_priority(priority):
+            raise TypeError(
+                f"priority= is {describe(priority)}, not a number such as Priority.READER."
+            )
+        narrow = self.filter
+        if periodic:
+            narrow = _periodic(every, before, after)
+        elif once is not None:
+            narrow = _listed(once)
+        elif event_filter is not None:
+            narrow = _checked(event_filter)
+        return Narrowed(self, narrow, self.priority if priority is None else priority)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return self.name == other
+        return self.name == other.name if is_event(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __or__(self, other: Event | EventsList) -> EventsList:
+        return EventsList(self) | other
+
+    def __repr__(self) -> str:
+        settings = [f"filter={name_of(self.filter)}"] if self.filter else []
+        if self.priority is not None:
+            settings.append(f"priority={self.priority}")
+        return f"Events.{self.name}" + (f"({', '.join(settings)})" if settings else "")
+
+
+class Narrowed(Event):
+    """An event with a filter, a priority, or both."""
+
+    def __init__(self, event: Event, narrow: Filter | None, priority: float | None) -> None:
+        self.name, self.value = event.name, event.value
+        self.filter, self.priority = narrow, priority
+
+
+class EventsList:
+    """Several events, joined by `|`."""
+
+    def __init__(self, *events: Event) -> None:
+        self._events = events
+
+    def __or__(self, other: Event | EventsList) -> EventsList:
+        others = split_events(other)
+        if not all(map(is_event, others)):
+            raise TypeError(f"only events can be joined with |, and {describe(other)} is not one.")
+        return EventsList(*self._events, *others)
+
+    def __iter__(self) -> Iterator[Event]:
+        return iter(self._events)
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def __getitem__(self, index: int) -> Event:
+        return self._events[index]
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._events))
+
+
+class EventEnum(Event, Enum):
+    """The base of a user's own events, which `Engine.register_events` makes known.
+
+    >>> class Backprop(EventEnum):
+    ...     DONE = "backprop_done"
+    >>> Backprop.DONE(every=10) == Backprop.DONE
+    True
+    """
+
+
+class Events(EventEnum):
+    """The events of the loop. Call one to narrow it, and join several with `|`.
+
+    >>> len(Events.ITERATION_COMPLETED(every=100) | Events.COMPLETED)
+    2
+    """
+
+    EPOCH_STARTED = "epoch_started"
+    EPOCH_COMPLETED = "epoch_completed"
+    STARTED = "started"
+    COMPLETED = "completed"
+    ITERATION_STARTED = "iteration_started"
+    ITERATION_COMPLETED = "iteration_completed"
+    EXCEPTION_RAISED = "exception_raised"
+    GET_BATCH_STARTED = "get_batch_started"
+    GET_BATCH_COMPLETED = "get_batch_completed"
+    DATALOADER_STOP_ITERATION = "dataloader_stop_iteration"
+    TERMINATE = "terminate"
+    TERMINATE_SINGLE_EPOCH = "terminate_single_epoch"
+    INTERRUPT = "interrupt"
+
+
+def is_event(candidate: object) -> TypeGuard[Event]:
+    """Whether this is an event, ours or another library's."""
+    return isinstance(getattr(candidate, "name", None), str) and hasattr(candidate, "filter")
+
+
+def is_priority(candidate: object) -> TypeGuard[float]:
+    return isinstance(candidate, Real) and not math.isnan(candidate)
+
+
+def split_events(events: Any) -> list[Any]:
+    """The members of `a | b`, whichever library joined them. Anything else stands alone."""
+    joined = all(hasattr(events, method) for method in ("__or__", "__iter__", "__getitem__"))
+    return list(events) if joined and not isinstance(events, type | dict) else [events]
+
+
+def _whole(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name}= takes whole numbers from {least} up, not {describe(value)}.")
+    return int(value)
+
+
+def _periodic(every: int | None, before: int | None, after: int | None) -> Filter | None:
+    step = 1 if every is None else _whole("every", every, 1)
+    if before is None and after is None:
+        return None if step == 1 else Periodic(step)
+    first = 1 if after is None else _whole("after", after, 0) + 1
+    return Periodic(step, first, math.inf if before is None else _whole("before", before, 0))
+
+
+def _listed(once: int | Sequence[int]) -> Filter:
+    counts = once if isinstance(once, Sequence) and once else [once]
+    return Listed([_whole("once", count, 1) for count in counts])
+
+
+def _checked(event_filter: Filter) -> Filter:
+    if not callable(event_filter):
+        raise TypeError(
+            f"event_filter is {describe(event_filter)}, not a function of (engine, count). "
+            "For a period, write every=n."
+        )
+    try:
+        inspect.signature(event_filter).bind(None, 0)
+    except TypeError as error:
+        raise ValueError(
+            f"the filter {name_of(event_filter)} must take (engine, count): {error}."
+        ) from None
+    return event_filter

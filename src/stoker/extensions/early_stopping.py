@@ -1,0 +1,37 @@
+"""Ends a run that has stopped improving."""
+
+from stoker.engine.engine import Engine
+from stoker.engine.triggers import Trigger
+from stoker.extensions.arguments import amount, whole_number
+from stoker.extensions.monitor import Monitor
+
+
+class EarlyStopping(Monitor):
+    """Ends the run on the `patience`-th look in a row that does not beat the best by `min_delta`.
+
+    >>> trainer = Engine(lambda batch: {"loss": 1.0})
+    >>> trainer.extend(EarlyStopping(minimize="loss", patience=2))
+    >>> trainer.run([0], max_epochs=100).epoch
+    3
+    """
+
+    def __init__(
+        self,
+        *,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        patience: int,
+        min_delta: float = 0,
+        trigger: Trigger | None = None,
+    ) -> None:
+        super().__init__(minimize, maximize, trigger)
+        self._patience = whole_number("patience", patience, 1)
+        self._min_delta = amount("min_delta", min_delta)
+
+    def _to_beat(self, best: float) -> float:
+        return best - self._min_delta
+
+    def _respond(self, improved: bool, engine: Engine | None) -> None:
+        if engine and self._bad_looks >= self._patience and not engine.should_terminate:
+            engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
+            engine.terminate()

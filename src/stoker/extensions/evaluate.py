@@ -1,0 +1,151 @@
+"""Runs a second engine on held-out data."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.feed import check_data, length_of, parts_of
+from stoker.engine.triggers import Trigger
+from stoker.events import Events, Priority
+from stoker.media import Media
+from stoker.messages import describe, warn
+from stoker.randomness import preserved_streams
+from stoker.reporting.reports import report
+from stoker.reporting.values import one_element
+
+
+class Evaluate(Extension):
+    """Runs an engine or step function over `data`, and reports its results as `name/...`.
+
+    It runs without gradients, with `model` (a module, several, or None) in eval mode. Each
+    submodule's mode and training's random streams are put back afterwards.
+
+    >>> trainer = Engine(lambda batch: None)
+    >>> trainer.extend(Evaluate(None, lambda batch: {"loss": batch}, [1.0, 2.0]))
+    >>> trainer.run([0]).metrics
+    {'val/loss': 1.5}
+    """
+
+    priority = Priority.WRITER
+
+    def __init__(
+        self,
+        model: Module | Iterable[Module] | None,
+        evaluator: Engine | Callable[..., Any],
+        data: Iterable[Any],
+        *,
+        name: str = "val",
+        trigger: Trigger = (1, "epoch"),
+    ) -> None:
+        self._models = _modules(model)
+        self._data = _repeatable(data)
+        if not isinstance(name, str) or not name or name.endswith("/"):
+            raise ValueError(f'name= is {describe(name)}, not a word such as "val" or "test".')
+        if not isinstance(evaluator, Engine) and hasattr(evaluator, "add_event_handler"):
+            raise TypeError(
+                "the evaluator is another library's engine. Build it with stoker.Engine, or pass "
+                "its step function."
+            )
+        self.name, self.trigger = name, trigger
+        self.evaluator = evaluator if isinstance(evaluator, Engine) else Engine(evaluator)
+        media: dict[str, Any] = {}
+
+        def keep_media(key: str, value: object, weight: object) -> None:
+            if isinstance(value, Media):
+                media[key] = value
+
+        self._media = media
+        self.evaluator.listen(keep_media)
+
+    def attach(self, engine: Engine) -> None:
+        if engine is self.evaluator:
+            raise ValueError(
+                "an engine cannot evaluate itself. Give Evaluate a step function of its own."
+            )
+        for other in engine.handlers():
+            if isinstance(other.handler, Evaluate) and other.handler.name == self.name:
+                raise ValueError(
+                    f"two Evaluate extensions are named {self.name!r}, so their results would be "
+                    'averaged together. Give one another name, such as name="test".'
+                )
+        engine.add_event_handler(Events.STARTED, self._check_loader)
+
+    def __call__(self, engine: Engine) -> None:
+        state = self.evaluator.state
+        state.max_epochs = state.max_iters = None  # Start afresh, however the last one ended.
+        state.metrics.clear()
+        self._media.clear()
+        generators = _generators(self._data) + _generators(engine.state.dataloader)
+        with preserved_streams(generators), _eval_mode(self._models), torch.no_grad():
+            self.evaluator.run(self._data)
+
+        results = dict(self._media)
+        for key, value in self.evaluator.state.metrics.items():
+            # What cannot be averaged, such as a confusion matrix, is still there for handlers.
+            number = one_element(value)
+            engine.state.metrics[f"{self.name}/{key}"] = value if number is None else number
+            if number is not None:
+                results[key] = number
+        report({f"{self.name}/{key}": value for key, value in results.items()}, weight=1)
+
+    def _check_loader(self, engine: Engine) -> None:
+        shared = self._data is engine.state.dataloader
+        if shared and getattr(self._data, "persistent_workers", False):
+            warn(
+                "Evaluate was given the training loader, whose persistent workers serve one pass "
+                "at a time, so evaluating changes what training reads. Give it a second loader."
+            )
+
+
+@contextmanager
+def _eval_mode(models: list[Module]) -> Iterator[None]:
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for model in models:
+            model.eval()
+        yield
+    finally:
+        # Parents first, and through train(), which layers override to undo what eval() did.
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
+        for module, training in modes.items():
+            module.training = training
+
+
+def _generators(data: object) -> list[torch.Generator]:
+    candidates = [getattr(part, "generator", None) for part in parts_of(data)]
+    return [candidate for candidate in candidates if isinstance(candidate, torch.Generator)]
+
+
+def _modules(model: Any) -> list[Module]:
+    if model is None:
+        return []
+    if isinstance(model, dict):
+        model = list(model.values())
+    models = list(model) if isinstance(model, list | tuple | set | Iterator) else [model]
+    if not all(isinstance(member, Module) for member in models):
+        raise TypeError(
+            f"the model is {describe(model)}, not a module, a list of modules or None. The order "
+            "is Evaluate(model, val_step, val_loader)."
+        )
+    return models
+
+
+def _repeatable(data: Iterable[Any]) -> Iterable[Any]:
+    check_data(data)
+    if data is None or length_of(data) == 0:
+        raise ValueError(
+            "the evaluation data has no batches. Check the split, and drop_last= on its loader."
+        )
+    if isinstance(data, Iterator) and length_of(data) is None:
+        raise TypeError(
+            f"the evaluation data is {describe(data)}, which can be read only once. Pass a "
+            "DataLoader, a list, or an object whose __iter__ starts again."
+        )
+    return data

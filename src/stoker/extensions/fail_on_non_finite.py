@@ -1,0 +1,80 @@
+"""Stops a run at the first NaN or infinity."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.events import Events
+from stoker.extensions.log_report import LogReport
+from stoker.media import Media
+from stoker.reporting.keys import KeysLike
+from stoker.reporting.values import Number
+
+_NEVER = torch.iinfo(torch.int64).max
+
+
+class FailOnNonFinite(Extension):
+    """Raises a RuntimeError that names the key and the iteration of a non-finite value.
+
+    A value on the CPU raises as it is reported. One on an accelerator is checked there, and raises
+    at the next row, epoch's end or `state_dict()`, so no checkpoint can be taken after it.
+
+    >>> trainer = Engine(lambda batch: {"loss": batch})
+    >>> trainer.extend(FailOnNonFinite())
+    >>> trainer.run([1.0, math.inf])
+    Traceback (most recent call last):
+    RuntimeError: 'loss' is inf at iteration 2. ...
+    """
+
+    priority = math.inf
+
+    def __init__(self, keys: KeysLike = None) -> None:
+        self._keys = keys
+        self._first_bad: dict[str, torch.Tensor] = {}
+        self._failure: str | None = None
+
+    def attach(self, engine: Engine) -> None:
+        self._engine = weakref.proxy(engine)
+        engine.listen(self._inspect, self._keys)
+        engine.register_events(LogReport.ROW_LOGGED)
+        engine.add_event_handler(Events.STARTED, self._begin)
+        engine.add_event_handler(LogReport.ROW_LOGGED | Events.TERMINATE, self._check)
+        engine.add_event_handler(Events.COMPLETED(priority=-math.inf), self._check)
+
+    def __call__(self, engine: Engine) -> None:
+        self._check()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._check()
+        return {}
+
+    def _begin(self) -> None:
+        self._first_bad, self._failure = {}, None
+
+    def _inspect(self, key: str, value: Number | Media, weight: Number) -> None:
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                self._fail(key, str(value), self._engine.state.iteration)
+        elif isinstance(value, torch.Tensor):
+            bad = torch.where(value.isfinite(), _NEVER, self._engine.state.iteration)
+            self._first_bad[key] = torch.minimum(self._first_bad.get(key, bad), bad)
+
+    def _check(self) -> None:
+        if self._failure is not None:  # A handler may have swallowed it.
+            raise RuntimeError(self._failure)
+        first_bad, self._first_bad = self._first_bad, {}
+        iteration, key = min(((int(at), k) for k, at in first_bad.items()), default=(_NEVER, ""))
+        if iteration != _NEVER:
+            self._fail(key, "NaN or infinite", iteration)
+
+    def _fail(self, key: str, value: str, iteration: int) -> None:
+        self._failure = self._failure or (
+            f"{key!r} is {value} at iteration {iteration}. Try a lower learning rate or gradient "
+            "clipping, and check that batch. If this key may be non-finite, name the others in "
+            "FailOnNonFinite(keys=[...])."
+        )
+        raise RuntimeError(self._failure)

@@ -1,0 +1,71 @@
+"""Keeps the log's file in step with its rows, at a cost that is linear in their number."""
+
+from stoker.engine.folder import RunFolder
+from stoker.extensions.budget import Budget
+from stoker.extensions.log_name import LogName
+from stoker.extensions.rows import Row, encode
+
+
+class LogFile:
+    """A JSON array, which is replaced whole so that it is never torn, or JSON Lines, which grow.
+
+    As in Chainer, each name that the template gives holds all the rows up to its last one.
+    """
+
+    def __init__(self, folder: RunFolder, name: LogName) -> None:
+        self._folder, self._name = folder, name
+        self._as_lines = name.template.endswith(".jsonl")
+        self._separator = b"\n" if self._as_lines else b",\n"
+        self._current: str | None = None
+        self._body = bytearray()  # The rows, encoded once, with separators between them.
+        self._written: int | None = None  # How much of it the current file holds, if known.
+        self._synced = True
+        self._budget = Budget(share=0.03, allowance=0.02)
+
+    def start(self, rows: list[Row], dropped: list[Row]) -> None:
+        """Make the folder hold these rows alone. `dropped` are this run's own, taken back."""
+        folder = self._folder
+        names = set(map(self._name.of, rows))
+        for name in set(map(self._name.of, dropped)) - names:
+            folder.path(name).unlink(missing_ok=True)
+        for name in names:
+            folder.keep(name)
+        for name in self._name.found_in(folder.root):
+            folder.set_aside(name)
+
+        self._current = self._name.of(rows[-1]) if rows else self._name.fixed
+        self._body = bytearray(self._separator.join(map(encode, rows)))
+        self._written = None
+        self._write(sync=False)
+
+    def append(self, row: Row) -> None:
+        name = self._name.of(row)
+        if name != self._current:
+            self._write(sync=False)
+            self._current, self._written = name, None
+        if self._body:
+            self._body += self._separator
+        self._body += encode(row)
+        if not self._budget.spent:
+            with self._budget:
+                self._write(sync=False)
+
+    def flush(self) -> None:
+        """Put every row on the disk."""
+        self._write(sync=True)
+
+    def _write(self, sync: bool) -> None:
+        up_to_date = self._written == len(self._body) and (self._synced or not sync)
+        if self._current is None or up_to_date:
+            return
+        written, self._written = self._written, None  # After a failure, start from the top.
+        if self._as_lines and written and not sync:
+            with open(self._folder.path(self._current), "ab") as file:
+                file.write(self._body[written + len(self._separator) :] + b"\n")
+        else:
+            with self._folder.write(self._current, sync=sync) as file:
+                if self._as_lines:
+                    file.writelines([self._body, b"\n" if self._body else b""])
+                else:
+                    file.writelines([b"[\n", self._body, b"\n]\n"])
+        self._written, self._synced = len(self._body), sync

@@ -1,0 +1,220 @@
+"""Turns each window of reports into a row of the log."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.triggers import Trigger
+from stoker.events import EventEnum, Events, Priority
+from stoker.extensions.log_file import LogFile
+from stoker.extensions.log_name import LogName
+from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
+from stoker.extensions.outlets import Outlets
+from stoker.extensions.rows import COUNTERS, Row, plain_row
+from stoker.messages import describe, warn
+from stoker.reporting.keys import Keys, KeysLike
+from stoker.reporting.window import Window
+
+
+class LogEvents(EventEnum):
+    ROW_LOGGED = "row_logged"
+
+
+class LogReport(Extension):
+    """Makes a row of means on each trigger, keeps it in `log`, writes it, and sends it `to` sinks.
+
+    Rows also hold `epoch`, `iteration` and `elapsed_time`, and `postprocess(row)` may edit them.
+    The file is `out/log_name`: a JSON array, or JSON Lines if the name ends in `.jsonl`.
+
+    >>> trainer = Engine(lambda batch: {"loss": batch})
+    >>> log = LogReport(trigger=(2, "iteration"), log_name=None)
+    >>> trainer.extend(log)
+    >>> _ = trainer.run([4.0, 2.0, 1.0])
+    >>> [(row["iteration"], row["loss"]) for row in log.log]
+    [(2, 3.0), (3, 1.0)]
+    """
+
+    priority = Priority.READER
+
+    ROW_LOGGED = LogEvents.ROW_LOGGED
+    """Fires after each row, when reading values back from an accelerator costs no further wait."""
+
+    def __init__(
+        self,
+        keys: KeysLike = None,
+        *,
+        trigger: Trigger = (1, "epoch"),
+        postprocess: Callable[[Row], object] | None = None,
+        log_name: str | os.PathLike[str] | None = "log",
+        to: Callable[[Row], object] | Iterable[Callable[[Row], object]] = (),
+    ) -> None:
+        if postprocess is not None and not callable(postprocess):
+            raise TypeError(f"postprocess= is {describe(postprocess)}, not a function of the row.")
+        self.trigger = trigger
+        self._keys = Keys(keys)
+        self._postprocess = postprocess
+        self._name = None if log_name is None else LogName(log_name)
+        self._outlets = Outlets(to)
+        self._file: LogFile | None = None
+        self._window = Window()
+        self.log: list[Row]
+        self._before_end: dict[str, Any] | None
+        self._since: float | None  # When the clock was last started, while a run lasts.
+        self._reset()
+
+    def attach(self, engine: Engine) -> None:
+        if self._name is not None:
+            engine.files.claim(self._name.template, self)
+        self._outlets.attach(engine)
+        engine.listen(self._window.add, self._keys.patterns)
+        engine.register_events(self.ROW_LOGGED)
+        first, last = math.inf, -math.inf
+        engine.add_event_handler(Events.STARTED(priority=first), self._begin)
+        engine.add_event_handler(Events.STARTED, self._open)
+        engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
+        for ending in (Events.TERMINATE, Events.COMPLETED):
+            engine.add_event_handler(ending(priority=first), self._mark_end)
+            engine.add_event_handler(ending(priority=last), self._finish, ending)
+
+    def __call__(self, engine: Engine) -> None:
+        self._write_row(engine)
+        if self._unconfirmed and engine.last_event_name == Events.EPOCH_COMPLETED:
+            self._check_keys(engine, final=False)
+
+    def close(self) -> None:
+        self._elapsed, self._since = self._elapsed_time(), None
+        self._flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rows and the open window. The file is complete when this returns."""
+        if self._file is not None:
+            self._file.flush()
+        return {
+            "log": [dict(row) for row in self.log],
+            "elapsed_time": self._elapsed_time(),
+            **self._progress(),
+            "before_end": self._before_end,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.log = [dict(row) for row in state["log"]]
+        self._go_back_to(state)
+        self._before_end = state["before_end"]
+        self._elapsed = state["elapsed_time"]
+        if self._since is not None:
+            self._since = time.perf_counter()
+        self._has_run = self._is_open = False
+
+    def _reset(self) -> None:
+        self.log = []
+        self._window.clear()
+        self._logged_until = 0
+        self._before_end = None
+        self._elapsed = 0.0
+        self._since = None
+        self._has_run = self._is_open = False
+        self._renamed: set[str] = set()
+        self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
+
+    def _progress(self) -> dict[str, Any]:
+        window = self._window.state_dict()
+        return {"rows": len(self.log), "window": window, "logged_until": self._logged_until}
+
+    def _go_back_to(self, progress: Mapping[str, Any]) -> list[Row]:
+        dropped = self.log[progress["rows"] :]
+        del self.log[progress["rows"] :]
+        self._window.load_state_dict(progress["window"])
+        self._logged_until = progress["logged_until"]
+        return dropped
+
+    def _elapsed_time(self) -> float:
+        return self._elapsed + (0 if self._since is None else time.perf_counter() - self._since)
+
+    def _begin(self, engine: Engine) -> None:
+        # Rows that were loaded stay. Those of an earlier run in this process go.
+        if self._has_run and engine.state.iteration == 0:
+            self._reset()
+        self._since, self._is_open = time.perf_counter(), False
+        if self._before_end is not None:
+            self._open(engine)  # Now, or what STARTED handlers report would be taken back too.
+
+    def _open(self, engine: Engine) -> None:
+        """Bring the file and sinks in line with the rows, which a STARTED handler may load."""
+        if self._is_open:
+            return
+        dropped = [] if self._before_end is None else self._go_back_to(self._before_end)
+        self._before_end = None
+        self._has_run = self._is_open = True
+        if self._name is not None:
+            self._file = LogFile(engine.files, self._name)
+            self._file.start(self.log, dropped)
+        self._outlets.start(self.log)
+
+    def _write_row(self, engine: Engine) -> None:
+        self._open(engine)
+        state, media = engine.state, self._window.media
+        row: Row = self._window.means()
+        for key in COUNTERS:
+            if key in row or key in media:
+                self._rename(row if key in row else media, key)
+        row["epoch"], row["iteration"] = state.epoch, state.iteration
+        row["elapsed_time"] = self._elapsed_time()
+        if self._postprocess is not None:
+            original = list(row.items())
+            result = self._postprocess(row)
+            returned_instead = isinstance(result, Mapping) and list(row.items()) == original
+            row = plain_row(result if isinstance(result, Mapping) and returned_instead else row)
+        self.log.append(row)
+        self._window.clear()
+        self._logged_until = state.iteration
+        if self._file is not None:
+            self._file.append(row)
+        self._outlets.send(row, media)
+        event = engine.last_event_name
+        engine.fire_event(self.ROW_LOGGED)
+        engine.last_event_name = event
+
+    def _rename(self, values: dict[str, Any], key: str) -> None:
+        name = f"reported/{key}"
+        while name in values:
+            name = f"reported/{name}"
+        values[name] = values.pop(key)
+        if key not in self._renamed:
+            self._renamed.add(key)
+            warn(f"rows have their own {key!r}, so the reported one is logged as {name!r}.")
+
+    def _mark_end(self) -> None:
+        """Note what to go back to if the run is extended, so that it logs as if never stopped."""
+        if self._before_end is None:
+            self._before_end = self._progress()
+
+    def _finish(self, engine: Engine, ending: Events) -> None:
+        if ending is Events.TERMINATE and engine.should_terminate != "skip_completed":
+            return  # COMPLETED follows, and its handlers may report more.
+        reported = self._window.state_dict() or self._window.media
+        if reported or engine.state.iteration > self._logged_until:
+            self._write_row(engine)
+        if engine.state.iteration and not writer_never_ran(engine):
+            self._check_keys(engine, final=True)
+            self._outlets.check_keys()
+
+    def _check_keys(self, engine: Engine, final: bool) -> None:
+        self._unconfirmed = Keys(self._unconfirmed).unmatched(engine.reported_keys)
+        if self._unconfirmed:  # A resumed run has reported some only in its earlier rows.
+            logged = {key for row in self.log[-100:] for key in row}
+            self._unconfirmed = Keys(self._unconfirmed).unmatched(logged)
+        for key in list(self._unconfirmed):
+            if final or outlook(engine, key) is Outlook.MISSING:
+                self._unconfirmed.remove(key)
+                warn(f"LogReport(keys=...): {not_reported(engine, key)}")
+
+    def _flush(self) -> None:
+        try:
+            if self._file is not None:
+                self._file.flush()
+        finally:
+            self._outlets.flush()

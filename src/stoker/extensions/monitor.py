@@ -1,0 +1,160 @@
+"""What ReduceOnPlateau, EarlyStopping and KeepBest share: when to look at a key, and its best."""
+
+import glob
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.triggers import Trigger
+from stoker.events import Events, Priority
+from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
+from stoker.media import Media
+from stoker.messages import describe, warn
+from stoker.reporting.values import Number
+from stoker.reporting.window import Window
+
+_EPOCHS_BEFORE_DOUBT = 3
+
+
+class Monitor(Extension):
+    """Looks at one key, and tells its subclass whether each look was an improvement.
+
+    A key from a handler is looked at each time it is reported, and a key from the step once per
+    epoch, as a mean. A trigger replaces both with the mean since the last look.
+    """
+
+    priority = Priority.READER
+
+    best: float | None
+    """The best value so far."""
+
+    def __init__(self, minimize: str | None, maximize: str | None, trigger: Trigger | None) -> None:
+        key = maximize if minimize is None else minimize
+        if not isinstance(key, str) or (minimize is None) == (maximize is None):
+            raise ValueError(
+                f"{type(self).__name__} takes exactly one of minimize= and maximize=, with the "
+                f'name of a reported key, as in minimize="val/loss". It got '
+                f"minimize={describe(minimize)} and maximize={describe(maximize)}."
+            )
+        self.trigger = trigger
+        self._key = key
+        self._sign = 1.0 if maximize is None else -1.0
+        self._window = Window()
+        self._heard: list[Number] = []
+        self._reset()
+
+    def attach(self, engine: Engine) -> None:
+        self._engine = weakref.proxy(engine)
+        engine.add_event_handler(Events.STARTED(priority=math.inf), self._begin)
+        engine.add_event_handler(Events.COMPLETED(priority=-math.inf), self._end)
+        if self.trigger is not None:
+            engine.listen(self._window.add, glob.escape(self._key))
+            return
+        engine.listen(self._window.add, glob.escape(self._key), source="step")
+        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._begin_epoch)
+        engine.add_event_handler((1, "epoch"), self.__call__)
+        # Its siblings too: when "val/loss" comes without "val/acc", the slip can be told at once.
+        prefix, slash, _ = self._key.rpartition("/")
+        siblings = glob.escape(prefix) + "/*" if slash else glob.escape(self._key)
+        engine.listen(self._hear, siblings, source="handler")
+
+    def __call__(self, engine: Engine) -> None:
+        mean = self._window.means().get(self._key)
+        self._window.clear()
+        if mean is None:
+            self._check_key(engine)
+        else:
+            self._look(mean, engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self.best,
+            "bad_looks": self._bad_looks,
+            "looks": self._looks,
+            "window": self._window.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self._bad_looks, self._looks = state["best"], state["bad_looks"], state["looks"]
+        self._window.load_state_dict(state["window"])
+        self._has_run = False
+
+    def _to_beat(self, best: float) -> float:
+        """The bar that an improvement gets under. Both are signed so that lower is better."""
+        return best
+
+    def _respond(self, improved: bool, engine: Engine | None) -> None:
+        raise NotImplementedError
+
+    def _reset(self) -> None:
+        self.best = None
+        self._bad_looks = self._looks = 0
+        self._window.clear()
+        self._has_run = self._warned_of_nan = self._warned_of_key = False
+
+    def _look(self, value: float, engine: Engine | None) -> None:
+        self._looks += 1
+        if math.isnan(value) and not self._warned_of_nan:
+            self._warned_of_nan = True
+            where = "" if engine is None else f" at iteration {engine.state.iteration}"
+            warn(f"{self.name}: {self._key!r} is NaN{where}, which counts as no improvement.")
+        bar = math.inf if self.best is None else self._to_beat(self._sign * self.best)
+        improved = self._sign * value < bar
+        if improved:
+            self.best, self._bad_looks = value, 0
+        else:
+            self._bad_looks += 1
+        self._respond(improved, engine)
+
+    def _begin(self, engine: Engine) -> None:
+        # Progress that was loaded stays. That of an earlier run in this process goes.
+        if self._has_run and engine.state.iteration == 0:
+            self._reset()
+        self._has_run = True
+        self._heard.clear()
+
+    def _begin_epoch(self) -> None:
+        self._window.clear()
+
+    def _hear(self, key: str, value: Number | Media, weight: Number) -> None:
+        if key == self._key and not isinstance(value, Media):
+            self._heard.append(value)
+        if self._heard or not self._looks:
+            # Not now, but at this priority: the order of `extend` must not matter.
+            self._engine.defer(self._look_at_heard)
+
+    def _look_at_heard(self, engine: Engine) -> None:
+        heard, self._heard = self._heard, []
+        for value in heard:
+            self._look(float(value), engine)
+        self._check_key(engine)
+
+    def _check_key(self, engine: Engine) -> None:
+        if self._looks or self._key in engine.reported_keys:
+            return
+        verdict = outlook(engine, self._key)
+        if verdict is Outlook.MISSING:
+            raise ValueError(
+                f"{self.name}: {not_reported(engine, self._key)} If it only comes later in the "
+                "run, say when to start looking: trigger=Events.EPOCH_COMPLETED(after=n)."
+            )
+        late = engine.state.epoch >= _EPOCHS_BEFORE_DOUBT
+        if verdict is Outlook.DOUBTFUL and late and not self._warned_of_key:
+            self._warned_of_key = True
+            warn(f"{self.name}: so far {not_reported(engine, self._key)}")
+
+    def _end(self, engine: Engine) -> None:
+        state = engine.state
+        cut_short = engine.should_terminate and state.iteration != state.max_iters
+        if self._looks or cut_short or not state.iteration:
+            return
+        if self._key in engine.reported_keys or writer_never_ran(engine):
+            warn(
+                f"{self.name} did nothing: the run ended before it had a number for {self._key!r} "
+                'to look at. If epochs are longer than the run, use trigger=(n, "iteration").'
+            )
+        else:
+            raise ValueError(f"{self.name}: {not_reported(engine, self._key)}")

@@ -1,0 +1,75 @@
+"""Reports how weights and gradients are distributed."""
+
+from typing import Any
+
+import torch
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.triggers import Trigger
+from stoker.events import Priority
+from stoker.extensions.arguments import check_model
+from stoker.media import Histogram
+from stoker.messages import warn
+from stoker.reporting.reports import report
+
+_HISTOGRAM_VALUES = 65_536
+
+
+class ParameterStatistics(Extension):
+    """Reports `norm`, `min`, `max` and `histogram` of each parameter, and the same with `grad_`.
+
+    Keys read `params/fc.weight/norm`, where `name` gives the first part. A histogram holds at most
+    65,536 evenly spaced values, so that no second copy of the model is made.
+
+    >>> trainer = Engine(lambda batch: None)
+    >>> trainer.extend(ParameterStatistics(torch.nn.LayerNorm(4).requires_grad_(False)))
+    >>> trainer.run([0]).metrics["params/weight/norm"]
+    2.0
+    """
+
+    priority = Priority.WRITER
+
+    def __init__(
+        self, model: torch.nn.Module, trigger: Trigger = (1, "epoch"), *, name: str = "params"
+    ) -> None:
+        check_model(self, model)
+        self._model, self.trigger, self.name = model, trigger, name
+        self._warned = False
+
+    def __call__(self, engine: Engine) -> None:
+        values: dict[str, Any] = {}
+        for name, parameter in self._model.named_parameters():
+            if not torch.nn.parameter.is_lazy(parameter):
+                values |= _statistics(f"{self.name}/{name}/", parameter)
+                if parameter.grad is not None:
+                    values |= _statistics(f"{self.name}/{name}/grad_", parameter.grad)
+        report(values, weight=1)
+
+        trained = [p for p in self._model.parameters() if p.requires_grad]
+        cleared = trained and all(p.grad is None for p in trained)
+        if cleared and engine.state.iteration and not self._warned:
+            self._warned = True
+            warn(
+                "ParameterStatistics found no gradients, so it reports only the weights. Call "
+                "optimizer.zero_grad() at the start of the step, not at its end."
+            )
+
+
+def _statistics(prefix: str, tensor: torch.Tensor) -> dict[str, Any]:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if not tensor.numel():
+        return {}
+    flat = (tensor.abs() if tensor.is_complex() else tensor).flatten()
+    if flat.dtype != torch.float64:
+        flat = flat.float()  # The norm of a half-precision layer overflows.
+    least, most = flat.aminmax()
+    stride = -(-len(flat) // _HISTOGRAM_VALUES) | 1  # Odd, or it would pick whole columns.
+    return {
+        f"{prefix}norm": torch.linalg.vector_norm(flat),
+        f"{prefix}min": least,
+        f"{prefix}max": most,
+        f"{prefix}histogram": Histogram(flat[::stride]),
+    }

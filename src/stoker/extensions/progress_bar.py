@@ -1,0 +1,148 @@
+"""Shows how far the whole run has got."""
+
+import math
+import os
+import sys
+import time
+from typing import TextIO
+
+from tqdm import tqdm
+from tqdm.utils import disp_len
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.state import State
+from stoker.events import Events, Priority
+from stoker.extensions.log_report import LogReport
+from stoker.extensions.status_line import StatusLine
+from stoker.messages import number_text, printable
+from stoker.reporting.window import Window
+
+_REDRAW_SECONDS = 0.2
+_LINE_SECONDS = 30.0
+_NARROWEST_BAR = 5
+
+
+class ProgressBar(Extension):
+    """Shows the run's progress, its rate, the time left and the latest means, on stderr.
+
+    In a terminal or notebook it is one line that stays below all other output. Redirected to a
+    file, it is a plain line every 30 seconds and one at the end::
+
+        trainer.extend(ProgressBar())
+    """
+
+    trigger = (_REDRAW_SECONDS, "second")
+    priority = Priority.READER
+
+    def __init__(self) -> None:
+        self._window = Window()
+        self._means: dict[str, float] = {}
+        self._state: State | None = None  # Set while the bar is up.
+        self._line: StatusLine | None = None
+        self._epoch_began = 0
+
+    def attach(self, engine: Engine) -> None:
+        engine.listen(self._window.add)
+        engine.register_events(LogReport.ROW_LOGGED)
+        engine.add_event_handler(Events.STARTED, self._open)
+        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._begin_epoch)
+        engine.add_event_handler(Events.EPOCH_COMPLETED | LogReport.ROW_LOGGED, self._take_means)
+        engine.add_event_handler(Events.INTERRUPT(priority=-math.inf), self.close)
+
+    def __call__(self, engine: Engine) -> None:
+        if self._state is None:  # The run was interrupted, and goes on.
+            self._open(engine)
+        elif self._line is not None:
+            self._line.show(self._text(self._state))
+        elif time.perf_counter() - self._printed_at >= _LINE_SECONDS:
+            self._print(self._state)
+
+    def close(self) -> None:
+        state, line, self._state, self._line = self._state, self._line, None, None
+        if state is not None and line is not None:
+            try:
+                line.show(self._text(state))
+            finally:
+                line.close(keep=not line.is_nested)
+        elif state is not None:
+            self._print(state)
+
+    def _open(self, engine: Engine) -> None:
+        state = self._state = engine.state
+        if state.iteration == 0:
+            self._means.clear()
+            self._window.clear()
+        if engine.last_event_name == Events.STARTED:
+            self._epoch_began = state.iteration
+        self._opened_at = self._printed_at = time.perf_counter()
+        self._initial = self._done(state)
+        # A notebook shows its two streams as separate blocks, so there the bar joins the table.
+        in_notebook = hasattr(sys.stdout, "pub_thread")
+        self._stream: TextIO = sys.stdout if in_notebook else sys.stderr
+        self._redraws = in_notebook or self._stream.isatty()
+        if self._redraws:
+            self._line = StatusLine(self._stream)
+            self._line.show(self._text(state))
+
+    def _begin_epoch(self, engine: Engine) -> None:
+        self._epoch_began = engine.state.iteration
+
+    def _take_means(self) -> None:
+        self._means.update(self._window.means())
+        self._window.clear()
+
+    def _print(self, state: State) -> None:
+        self._printed_at = time.perf_counter()
+        print(self._text(state), file=self._stream, flush=True)
+
+    def _done(self, state: State) -> int:
+        """Iterations behind us, counting those that `terminate_epoch` passed over."""
+        if state.max_iters is not None or not state.epoch_length:
+            return state.iteration
+        earlier_epochs = (state.epoch - 1) * state.epoch_length
+        return max(state.iteration, earlier_epochs + state.iteration - self._epoch_began)
+
+    def _text(self, state: State) -> str:
+        total: float | None = state.max_iters
+        label = f"epoch {state.epoch}"
+        if total is None and state.max_epochs is not None and state.max_epochs < math.inf:
+            label += f"/{state.max_epochs}"
+            total = state.epoch_length and state.epoch_length * state.max_epochs
+
+        def meter(layout: str, width: int | None = None) -> str:
+            return tqdm.format_meter(
+                self._done(state),
+                total or math.inf,
+                time.perf_counter() - self._opened_at,
+                initial=self._initial,
+                prefix=label,
+                bar_format=layout,
+                ncols=width,
+                ascii="utf" not in (getattr(self._stream, "encoding", None) or "").lower(),
+            )
+
+        if not total or total == math.inf:
+            head, bar, tail = "{desc}", "", " {n_fmt} [{elapsed}, {rate_fmt}]"
+        else:
+            head, bar = "{desc} {percentage:3.0f}%", "|{bar}|" if self._redraws else ""
+            tail = " {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
+        # Means on an accelerator stay as they were at the last row: reading them would stall it.
+        means = self._means | self._window.means(read_back=False)
+        width = self._width()
+        room = width - disp_len(meter(head + tail)) - (_NARROWEST_BAR + 2 if bar else 0)
+        postfix = ""
+        for key, mean in means.items():
+            item = f" {printable(key)}={number_text(mean)}"
+            if disp_len(postfix + item) > room:
+                break
+            postfix += item
+        return meter(head + bar + tail, width - disp_len(postfix)) + postfix
+
+    def _width(self) -> int:
+        if not self._redraws:
+            return 200
+        # One column stays free: a full line wraps on some terminals.
+        if self._stream.isatty():
+            return (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
+        return 110

@@ -1,0 +1,128 @@
+"""Lowers the learning rate when a key has stopped improving."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stoker.engine.engine import Engine
+from stoker.engine.triggers import Trigger
+from stoker.extensions.arguments import amount, check_optimizer, whole_number
+from stoker.extensions.monitor import Monitor
+from stoker.messages import describe, warn
+from stoker.reporting.values import one_element
+
+
+class ReduceOnPlateau(Monitor):
+    """Multiplies the rate by `factor` after more than `patience` looks without improvement.
+
+    The rates are those of torch's `ReduceLROnPlateau`, except that a relative threshold is
+    relative to the best value's magnitude, so it also works below zero.
+
+    >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
+    >>> plateau.step(3.0); plateau.step(3.0)
+    >>> optimizer.param_groups[0]["lr"]
+    0.5
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+        trigger: Trigger | None = None,
+    ) -> None:
+        super().__init__(minimize, maximize, trigger)
+        check_optimizer(self, optimizer)
+        if amount("factor", factor) >= 1:
+            raise ValueError(
+                f"factor= is {factor}, but multiplies the rate, so it must be below 1. "
+                "To halve the rate, write factor=0.5."
+            )
+        if threshold_mode not in ("rel", "abs"):
+            raise ValueError(f'threshold_mode= is {describe(threshold_mode)}, not "rel" or "abs".')
+        self._min_lr: float | list[float]
+        if isinstance(min_lr, list | tuple):
+            if len(min_lr) != len(optimizer.param_groups):
+                raise ValueError(
+                    f"min_lr= has {len(min_lr)} entries, but the optimizer has "
+                    f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
+                )
+            self._min_lr = [amount("min_lr", floor) for floor in min_lr]
+        else:
+            self._min_lr = amount("min_lr", min_lr)
+        self._optimizer = optimizer
+        self._factor = float(factor)
+        self._patience = whole_number("patience", patience, 0)
+        self._threshold = amount("threshold", threshold)
+        self._relative = threshold_mode == "rel"
+        self._cooldown = whole_number("cooldown", cooldown, 0)
+        self._eps = amount("eps", eps)
+
+    def step(self, value: Any) -> None:
+        """Look at one value, in a loop of your own: a number, or a tensor of one element."""
+        number = one_element(value)
+        if number is None:
+            problem = ValueError if hasattr(value, "shape") else TypeError
+            raise problem(
+                f"step() takes one number, not {describe(value)}. Reduce several with .mean()."
+            )
+        self._look(float(number), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "cooling": self._cooling}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._cooling: int = state["cooling"]
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._cooling = 0
+
+    def _to_beat(self, best: float) -> float:
+        if not self._relative:
+            return best - self._threshold
+        return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
+
+    def _respond(self, improved: bool, engine: Engine | None) -> None:
+        if self._cooling:
+            self._cooling -= 1
+            self._bad_looks = 0
+        elif self._bad_looks > self._patience:
+            self._reduce()
+            self._cooling, self._bad_looks = self._cooldown, 0
+
+    def _reduce(self) -> None:
+        groups = self._optimizer.param_groups
+        # All are read first, because groups may share one tensor.
+        rates = [float(group["lr"]) for group in groups]
+        for group, rate, floor in zip(groups, rates, self._floors(len(groups)), strict=False):
+            lower = max(rate * self._factor, floor)
+            if rate - lower <= self._eps:
+                continue
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].detach().fill_(lower)  # Compiled steps hold on to the tensor.
+            else:
+                group["lr"] = lower
+
+    def _floors(self, count: int) -> list[float]:
+        if not isinstance(self._min_lr, list):
+            return [self._min_lr] * count
+        if count > len(self._min_lr):
+            lowest = min(self._min_lr)
+            warn(
+                f"{self.name}: min_lr= lists {len(self._min_lr)} groups, but the optimizer now has "
+                f"{count}. The new ones get the lowest, {lowest}."
+            )
+            self._min_lr += [lowest] * (count - len(self._min_lr))
+        return self._min_lr

@@ -1,0 +1,48 @@
+"""Steps a learning-rate scheduler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.triggers import Trigger
+from stoker.messages import describe
+
+
+class Schedule(Extension):
+    """Calls `scheduler.step()` on the trigger, and saves the scheduler's state as its own.
+
+    The trigger has no default, because some schedulers count epochs and some iterations::
+
+        trainer.extend(Schedule(StepLR(optimizer, step_size=10), (1, "epoch")))
+    """
+
+    def __init__(self, scheduler: LRScheduler, trigger: Trigger) -> None:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError(
+                "torch's ReduceLROnPlateau needs a value at each step. Use "
+                'ReduceOnPlateau(optimizer, minimize="val/loss"), which takes the same settings.'
+            )
+        if isinstance(scheduler, Optimizer | type) or not hasattr(scheduler, "step"):
+            raise TypeError(
+                f"Schedule takes a scheduler, such as StepLR(optimizer, 10), not "
+                f"{describe(scheduler)}."
+            )
+        if trigger is None:
+            raise ValueError(
+                'Schedule needs a trigger: (1, "epoch") for schedulers such as StepLR, and '
+                '(1, "iteration") for those such as OneCycleLR.'
+            )
+        self._scheduler, self.trigger = scheduler, trigger
+
+    def __call__(self, engine: Engine) -> None:
+        self._scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduler": self._scheduler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._scheduler.load_state_dict(state["scheduler"])

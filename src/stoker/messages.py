@@ -1,0 +1,59 @@
+"""How Stoker words and places what it tells the user."""
+
+import os
+import reprlib
+import sys
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest line of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
+
+
+def describe(value: object) -> str:
+    """A short account of a value that was refused. It never reads a tensor's contents."""
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and hasattr(value, "dtype"):
+        return f"a {value.dtype} {type(value).__name__} of shape {tuple(shape)}"
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    if value is None or isinstance(value, str | int | float | complex | list | tuple | dict):
+        return reprlib.repr(value)
+    if hasattr(value, "__code__"):
+        return f"the function {name_of(value)}"
+    return f"an object of type {type(value).__name__}"
+
+
+def name_of(function: object) -> str:
+    """What the user calls this callable."""
+    name = getattr(getattr(function, "func", function), "__name__", None)
+    return name if isinstance(name, str) else type(function).__name__
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    near = get_close_matches(wrong, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def printable(text: str) -> str:
+    """The user's text on one line, with control characters spelled out, not obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def number_text(number: float) -> str:
+    """Four significant digits, and whole numbers in full."""
+    if isinstance(number, int):
+        return str(number)
+    return f"{number:.0f}" if 999.95 <= abs(number) < 1e9 else f"{number:#.4g}"

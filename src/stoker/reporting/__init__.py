@@ -1,0 +1,1 @@
+"""Named values on their way from a step or handler to whoever averages them."""
