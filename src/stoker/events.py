@@ -235,6 +235,6 @@ def _checked(event_filter: Filter) -> Filter:
         inspect.signature(event_filter).bind(None, 0)
     except TypeError as error:
         raise ValueError(
-            f"the filter {name_of(event_filter)} must take (engine, count): {error}."
+            f"event_filter {name_of(event_filter)} must take (engine, count): {error}."
         ) from None
     return event_filter

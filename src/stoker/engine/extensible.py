@@ -135,7 +135,7 @@ class Extensible(Loop):
     def _close_extensions(self) -> None:
         """Close each one, in the order in which they run, even if some raise."""
         with ExitStack() as closing:
-            for extension in sorted(reversed(self._extensions), key=lambda e: e.priority):
+            for extension in sorted(self._extensions[::-1], key=lambda e: e.priority):
                 closing.callback(extension.close)
 
 

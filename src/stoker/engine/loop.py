@@ -115,10 +115,10 @@ class Loop(Dispatcher):
             state.batch = None
             if state.dataloader is not None and signal(fetching):
                 yield from self._obey()
-            state.batch = feed.take(state.dataloader)
-            if state.batch is END and not (yield from self._take_from_next_pass()):
+            batch = feed.take(state.dataloader)
+            if batch is END and (batch := (yield from self._take_from_next_pass())) is END:
                 return
-            state.output = None
+            state.batch, state.output, batch = batch, None, None
             if state.dataloader is not None and signal(fetched):
                 yield from self._obey()
 
@@ -140,10 +140,9 @@ class Loop(Dispatcher):
                 self.should_terminate = True
                 raise _EndOfRun
 
-    def _take_from_next_pass(self) -> Generator[None, None, bool]:
-        """The data has ended. Put a batch of a new pass in the state, or end the epoch: False."""
+    def _take_from_next_pass(self) -> Generator[None, None, Any]:
+        """The data has ended. Returns the first batch of a new pass, or END to end the epoch."""
         state = self.state
-        state.batch = None
         if state.epoch_length is None:
             state.epoch_length = self._position
             if not self._position:
@@ -151,19 +150,17 @@ class Loop(Dispatcher):
                 state.max_epochs = state.max_epochs or state.epoch
             elif state.max_iters is not None and state.max_iters < math.inf:
                 state.max_epochs = math.ceil(state.max_iters / self._position)
-            return False
+            return END
         if self._signal(self._channels[Events.DATALOADER_STOP_ITERATION]):
             yield from self._obey()
         self._feed.close()
+        state.batch = None
         # As in Ignite, the fetch is announced again if another event came in between.
         announced = self.last_event_name == Events.DATALOADER_STOP_ITERATION
         if not announced and self._signal(self._channels[Events.GET_BATCH_STARTED]):
             yield from self._obey()
         batch = self._feed.take(state.dataloader)
-        if batch is not END:
-            state.batch = batch
-            return True
-        if not is_done(state):
+        if batch is END and not is_done(state):
             warn(
                 f"Data iterator can not provide data anymore, at iteration {state.iteration}. An "
                 "iterator or generator can be read only once: pass a DataLoader, a list, or an "
@@ -171,7 +168,7 @@ class Loop(Dispatcher):
             )
             if state.max_epochs is None and not self._position:
                 self.should_terminate = True  # Empty epochs would never reach max_iters.
-        return False
+        return batch
 
     def _signal(self, channel: Channel) -> object:
         """Fire an event if a handler is due. Truthy if the loop has then been asked to stop."""

@@ -104,16 +104,14 @@ class ProgressBar(Extension):
         return max(state.iteration, earlier_epochs + state.iteration - self._epoch_began)
 
     def _text(self, state: State) -> str:
-        total: float | None = state.max_iters
-        label = f"epoch {state.epoch}"
-        if total is None and state.max_epochs is not None and state.max_epochs < math.inf:
-            label += f"/{state.max_epochs}"
-            total = state.epoch_length and state.epoch_length * state.max_epochs
+        epochs = _finite(state.max_epochs) if state.max_iters is None else 0
+        total = _finite(state.max_iters) or epochs * (state.epoch_length or 0)
+        label = f"epoch {state.epoch}" + (f"/{epochs}" if epochs else "")
 
         def meter(layout: str, width: int | None = None) -> str:
             return tqdm.format_meter(
                 self._done(state),
-                total or math.inf,
+                total,
                 time.perf_counter() - self._opened_at,
                 initial=self._initial,
                 prefix=label,
@@ -122,7 +120,7 @@ class ProgressBar(Extension):
                 ascii="utf" not in (getattr(self._stream, "encoding", None) or "").lower(),
             )
 
-        if not total or total == math.inf:
+        if not total:
             head, bar, tail = "{desc}", "", " {n_fmt} [{elapsed}, {rate_fmt}]"
         else:
             head, bar = "{desc} {percentage:3.0f}%", "|{bar}|" if self._redraws else ""
@@ -146,3 +144,8 @@ class ProgressBar(Extension):
         if self._stream.isatty():
             return (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
         return 110
+
+
+def _finite(limit: int | None) -> int:
+    """The limit, or 0 if there is none."""
+    return 0 if limit is None or limit == math.inf else limit
