@@ -197,6 +197,10 @@ def test_an_engine_is_freed_without_the_collector_once_its_run_has_ended(ending,
             raise KeyError
         return 1.0
 
+    # Matplotlib's first use leaves garbage of its own, which holds every frame that called it.
+    first_use = echo(out=tmp_path / "first use")
+    first_use.extend(extensions.LogReport(to=sinks.Plot()))
+    first_use.run([0])
     gc.collect()
     gc.disable()
     try:
@@ -227,6 +231,8 @@ def test_an_engine_is_freed_without_the_collector_once_its_run_has_ended(ending,
 
 def test_importing_stoker_loads_no_optional_or_slow_package():
     code = "import sys, stoker; print(*{name.split('.')[0] for name in sys.modules})"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert "stoker" in loaded.stdout.split()
     assert not {"ignite", "matplotlib", "sklearn", "tensorboard"} & set(loaded.stdout.split())

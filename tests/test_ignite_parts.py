@@ -134,7 +134,9 @@ def with_lr_finder(job, folder):
 
 
 @pytest.mark.filterwarnings("ignore:::ignite", "ignore::tqdm.TqdmWarning")
-@pytest.mark.parametrize("use", [value for name, value in dict(vars()).items() if name[:5] == "with_"])
+@pytest.mark.parametrize(
+    "use", [value for name, value in dict(vars()).items() if name[:5] == "with_"]
+)
 def test_ignites_parts_give_the_same_results(use, tmp_path):
     results = []
     for library in (ignite.engine, stoker):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stoker.engine.triggers import Trigger, invalid_trigger
 from stoker.messages import describe
 
 
@@ -19,6 +20,13 @@ def amount(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name}= is {describe(value)}, not a number from 0 up.")
     return float(value)
+
+
+def required_trigger(trigger: Trigger) -> Trigger:
+    """To the engine, a trigger of None means never."""
+    if trigger is None:
+        raise ValueError(invalid_trigger(trigger))
+    return trigger
 
 
 def check_optimizer(owner: object, optimizer: object) -> None:

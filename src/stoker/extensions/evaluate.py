@@ -12,6 +12,7 @@ from stoker.engine.extension import Extension
 from stoker.engine.feed import check_data, length_of, parts_of
 from stoker.engine.triggers import Trigger
 from stoker.events import Events, Priority
+from stoker.extensions.arguments import required_trigger
 from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.randomness import preserved_streams
@@ -51,7 +52,7 @@ class Evaluate(Extension):
                 "the evaluator is another library's engine. Build it with stoker.Engine, or pass "
                 "its step function."
             )
-        self.name, self.trigger = name, trigger
+        self.name, self.trigger = name, required_trigger(trigger)
         self.evaluator = evaluator if isinstance(evaluator, Engine) else Engine(evaluator)
         media: dict[str, Any] = {}
 

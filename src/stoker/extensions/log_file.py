@@ -26,12 +26,14 @@ class LogFile:
         """Make the folder hold these rows alone. `dropped` are this run's own, taken back."""
         folder = self._folder
         names = set(map(self._name.of, rows))
-        for name in set(map(self._name.of, dropped)) - names:
-            folder.path(name).unlink(missing_ok=True)
-        for name in names:
-            folder.keep(name)
-        for name in self._name.found_in(folder.root):
-            folder.set_aside(name)
+        first_row = (rows or dropped)[:1]
+        for name in {*names, *map(self._name.of, dropped), *self._name.found_in(folder.root)}:
+            if not first_row or not self._begins_with(name, *first_row):
+                folder.set_aside(name)
+            elif name in names:
+                folder.keep(name)
+            else:
+                folder.path(name).unlink()
 
         self._current = self._name.of(rows[-1]) if rows else self._name.fixed
         self._body = bytearray(self._separator.join(map(encode, rows)))
@@ -53,6 +55,15 @@ class LogFile:
     def flush(self) -> None:
         """Put every row on the disk."""
         self._write(sync=True)
+
+    def _begins_with(self, name: str, row: Row) -> bool:
+        """Whether the file is this run's: no other has the same `elapsed_time` in its first row."""
+        expected = (b"" if self._as_lines else b"[\n") + encode(row)
+        try:
+            with open(self._folder.path(name), "rb") as file:
+                return file.read(len(expected)) == expected
+        except FileNotFoundError:
+            return False
 
     def _write(self, sync: bool) -> None:
         up_to_date = self._written == len(self._body) and (self._synced or not sync)

@@ -10,6 +10,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.triggers import Trigger
 from stoker.events import EventEnum, Events, Priority
+from stoker.extensions.arguments import required_trigger
 from stoker.extensions.log_file import LogFile
 from stoker.extensions.log_name import LogName
 from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
@@ -54,7 +55,7 @@ class LogReport(Extension):
     ) -> None:
         if postprocess is not None and not callable(postprocess):
             raise TypeError(f"postprocess= is {describe(postprocess)}, not a function of the row.")
-        self.trigger = trigger
+        self.trigger = required_trigger(trigger)
         self._keys = Keys(keys)
         self._postprocess = postprocess
         self._name = None if log_name is None else LogName(log_name)

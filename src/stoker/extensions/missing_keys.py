@@ -34,7 +34,8 @@ def outlook(engine: Engine, key: str) -> Outlook:
     reporters = [h for h in engine.handlers() if _may_report(h)]
     if any(not h.has_run and h.event in _RECURRING for h in reporters):
         return Outlook.TOO_EARLY
-    if all(map(_is_built_in, reporters)) or _looks_like_a_slip(key, engine.reported_keys):
+    is_a_slip = any(_is_a_slip_for(key, other) for other in engine.reported_keys)
+    if is_a_slip or all(map(_is_built_in, reporters)):
         return Outlook.MISSING
     return Outlook.DOUBTFUL
 
@@ -65,12 +66,11 @@ def _is_built_in(attached: Attached) -> bool:
     return type(owner).__module__.startswith("stoker.")
 
 
-def _looks_like_a_slip(key: str, reported: list[str]) -> bool:
-    prefix, slash, _ = key.rpartition("/")
-    if slash and any(other.startswith(prefix + slash) for other in reported):
-        return True
-    # "val/loss" is no slip for "loss", nor "loss_2" for "loss": they are further keys.
-    others = [other for other in reported if other not in key]
-    return bool(get_close_matches(key, others, cutoff=0.8)) or any(
-        other.endswith(f"/{key}") for other in reported
-    )
+def _is_a_slip_for(key: str, other: str) -> bool:
+    prefix, other_prefix = key.rpartition("/")[0], other.rpartition("/")[0]
+    if prefix and other_prefix:  # "val/acc" or "validation/loss" beside "val/loss".
+        same_group = prefix.startswith(other_prefix) or other_prefix.startswith(prefix)
+        return same_group or bool(get_close_matches(key, [other], cutoff=0.8))
+    if other in key:  # "val/loss" and "loss_2" are further keys beside "loss".
+        return False
+    return other.endswith(f"/{key}") or bool(get_close_matches(key, [other], cutoff=0.8))

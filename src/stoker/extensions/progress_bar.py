@@ -45,7 +45,10 @@ class ProgressBar(Extension):
     def attach(self, engine: Engine) -> None:
         engine.listen(self._window.add)
         engine.register_events(LogReport.ROW_LOGGED)
-        engine.add_event_handler(Events.STARTED, self._open)
+        # The later two reopen the bar of a run that was paused.
+        engine.add_event_handler(
+            Events.STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED, self._open
+        )
         engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._begin_epoch)
         engine.add_event_handler(Events.EPOCH_COMPLETED | LogReport.ROW_LOGGED, self._take_means)
         engine.add_event_handler(Events.INTERRUPT(priority=-math.inf), self.close)
@@ -69,6 +72,8 @@ class ProgressBar(Extension):
             self._print(state)
 
     def _open(self, engine: Engine) -> None:
+        if self._state is not None:
+            return
         state = self._state = engine.state
         if state.iteration == 0:
             self._means.clear()
