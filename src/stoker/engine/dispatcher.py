@@ -1,5 +1,6 @@
 """Attaches, removes and fires handlers."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
@@ -180,21 +181,22 @@ class Dispatcher:
         reports = self._reports
         outer_place, outer_deferred = reports.place, self._deferred
         deferred = self._deferred = []
-        previous = None
+        counter = channel.counter or "iteration"
+        count = getattr(self.state, counter)
+        reached = _BEFORE_ALL
         try:
             for entry in channel.entries if entries is None else entries:
-                # A handler that is added in front of the running one shifts the list.
-                if previous is not None and not entry.runs_after(previous):
+                # A handler that is added in front of the running one shifts the list: see rank.
+                if (entry.due and entry.rested <= count < entry.due) or entry.rank <= reached:
                     continue
-                previous = entry
+                reached = entry.rank
                 while deferred and deferred[0][0] > entry.priority:
                     deferred.pop(0)[1](self)
-                if entry.filter is None or entry.filter(
-                    self, getattr(self.state, channel.counter or "")
-                ):
+                if entry.filter is None or entry.passes(self, count):
                     reports.place = entry.place or _INHERITED[outer_place]
                     entry.has_run = True
                     entry.call(self, *value)
+                    count = getattr(self.state, counter)
             while deferred:
                 deferred.pop(0)[1](self)
         finally:
@@ -245,6 +247,7 @@ class Dispatcher:
             channel.remove(unwanted)
 
 
+_BEFORE_ALL = (-math.inf, 0)
 _BRING_A_VALUE = (Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH)
 _INHERITED: Any = {"step": "iteration", "iteration": "iteration", "outside": "outside"}
 

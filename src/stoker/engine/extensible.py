@@ -135,7 +135,8 @@ class Extensible(Loop):
     def _close_extensions(self) -> None:
         """Close each one, in the order in which they run, even if some raise."""
         with ExitStack() as closing:
-            for extension in sorted(self._extensions[::-1], key=lambda e: e.priority):
+            in_order = sorted(self._extensions, key=lambda extension: -extension.priority)
+            for extension in reversed(in_order):
                 closing.callback(extension.close)
 
 

@@ -17,23 +17,16 @@ class Feed:
     """One pass over the data after another. A pass may span epochs, or end inside one."""
 
     def __init__(self) -> None:
-        self.taken = 0
-        self._batches: Iterator[Any] | None = None
+        self.batches: Iterator[Any] = iter(())
+        self.is_open = False
+        self.taken = 0  # From this pass. The loop counts.
 
     def open(self, data: Iterable[Any] | None) -> Iterator[Any]:
         """Begin a pass, unless one is under way."""
-        if self._batches is None:
-            self._batches = itertools.repeat(None) if data is None else iter(data)
-            self.taken = 0
-        return self._batches
-
-    def take(self, data: Iterable[Any] | None) -> Any:
-        """The next batch of this pass, or END."""
-        batches = self._batches
-        if batches is None:
-            batches = self.open(data)
-        self.taken += 1
-        return next(batches, END)
+        if not self.is_open:
+            self.batches = itertools.repeat(None) if data is None else iter(data)
+            self.is_open, self.taken = True, 0
+        return self.batches
 
     def finish(self, data: Iterable[Any] | None) -> None:
         """If the pass has given all its batches, let it run to its end.
@@ -41,14 +34,13 @@ class Feed:
         A sampler may draw from its generator or count an epoch there, and workers shut down. A
         `for` loop gets there before the code below it, so we do before the epoch's handlers.
         """
-        batches: object = self._batches
-        if self._batches is not None and batches is not data and self.taken == length_of(data):
-            extra = next(self._batches, END)
-            self._batches = iter(()) if extra is END else itertools.chain([extra], self._batches)
+        if self.batches is not data and self.taken == length_of(data):
+            extra = next(self.batches, END)
+            self.batches = iter(()) if extra is END else itertools.chain([extra], self.batches)
 
     def close(self) -> None:
         """Drop this pass. The next batch begins a new one."""
-        self._batches = None
+        self.batches, self.is_open = iter(()), False
 
 
 def check_data(data: object) -> None:

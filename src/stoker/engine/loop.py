@@ -16,6 +16,13 @@ from stoker.messages import warn
 
 Pausable = Generator[None, None, None]
 
+_EVERY_ITERATION = (
+    Events.GET_BATCH_STARTED,
+    Events.GET_BATCH_COMPLETED,
+    Events.ITERATION_STARTED,
+    Events.ITERATION_COMPLETED,
+)
+
 
 class _EndOfRun(BaseException):
     """Unwinds the loop after `terminate`."""
@@ -25,6 +32,22 @@ class _EndOfEpoch(BaseException):
     """Unwinds the epoch after `terminate_epoch`."""
 
 
+class _Request:
+    """A flag that asks the loop to stop. Raising it wakes the events, so the loop need not poll."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"_{name}"
+
+    def __get__(self, loop: "Loop | None", owner: type) -> bool | str:
+        return getattr(loop, self._name, False)
+
+    def __set__(self, loop: "Loop", value: bool | str) -> None:
+        setattr(loop, self._name, value)
+        if value:
+            for channel in loop._busy_channels:
+                channel.wake()
+
+
 class Loop(Dispatcher):
     """The part of an engine that calls the step and says when each event fires.
 
@@ -32,12 +55,16 @@ class Loop(Dispatcher):
     `_ends_epoch` and the feed's count. It has none in local variables.
     """
 
+    should_terminate = _Request()
+    should_terminate_single_epoch = _Request()
+    should_interrupt = _Request()
+
     def __init__(self, step: Callable[..., Any]) -> None:
         super().__init__()
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
-        self.should_terminate: bool | str = False
-        self.should_terminate_single_epoch: bool | str = False
-        self.should_interrupt = False
+        self._should_terminate = self._should_terminate_single_epoch = False
+        self._should_interrupt = False
+        self._busy_channels = [self._channels[event] for event in _EVERY_ITERATION]
         self._step, self._step_takes_engine = step, step_takes_engine(step)
         self._feed = Feed()
         self._keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
@@ -106,31 +133,36 @@ class Loop(Dispatcher):
         yield from self._obey()
 
     def _iterations(self) -> Pausable:
+        """The rest of an epoch. An event is passed over while its channel rests."""
         state, feed, step, signal = self.state, self._feed, self._step, self._signal
-        fetching = self._channels[Events.GET_BATCH_STARTED]
-        fetched = self._channels[Events.GET_BATCH_COMPLETED]
-        started = self._channels[Events.ITERATION_STARTED]
-        completed = self._channels[Events.ITERATION_COMPLETED]
+        fetching, fetched, started, completed = self._busy_channels
         while True:
             state.batch = None
-            if state.dataloader is not None and signal(fetching):
-                yield from self._obey()
-            batch = feed.take(state.dataloader)
+            if state.dataloader is not None:
+                self.last_event_name = fetching.event
+                if not fetching.rested <= state.iteration < fetching.due and signal(fetching):
+                    yield from self._obey()
+            batch = next(feed.batches, END)
             if batch is END and (batch := (yield from self._take_from_next_pass())) is END:
                 return
+            feed.taken += 1
             state.batch, state.output, batch = batch, None, None
-            if state.dataloader is not None and signal(fetched):
-                yield from self._obey()
+            if state.dataloader is not None:
+                self.last_event_name = fetched.event
+                if not fetched.rested <= state.iteration < fetched.due and signal(fetched):
+                    yield from self._obey()
 
             self._position += 1
             state.iteration += 1
-            if signal(started):
+            self.last_event_name = started.event
+            if not started.rested <= state.iteration < started.due and signal(started):
                 yield from self._obey()
             state.output = step(self, state.batch) if self._step_takes_engine else step(state.batch)
             if state.output is not None:
                 self._reports.add_output(state.output)
             self._ends_epoch = self._position == state.epoch_length
-            if signal(completed):
+            self.last_event_name = completed.event
+            if not completed.rested <= state.iteration < completed.due and signal(completed):
                 yield from self._obey()
 
             if self._position == state.epoch_length:
@@ -142,7 +174,9 @@ class Loop(Dispatcher):
 
     def _take_from_next_pass(self) -> Generator[None, None, Any]:
         """The data has ended. Returns the first batch of a new pass, or END to end the epoch."""
-        state = self.state
+        state, feed = self.state, self._feed
+        if not feed.is_open and (batch := next(feed.open(state.dataloader), END)) is not END:
+            return batch  # The pass had not ended: `set_data` dropped it.
         if state.epoch_length is None:
             state.epoch_length = self._position
             if not self._position:
@@ -153,13 +187,13 @@ class Loop(Dispatcher):
             return END
         if self._signal(self._channels[Events.DATALOADER_STOP_ITERATION]):
             yield from self._obey()
-        self._feed.close()
+        feed.close()
         state.batch = None
         # As in Ignite, the fetch is announced again if another event came in between.
         announced = self.last_event_name == Events.DATALOADER_STOP_ITERATION
         if not announced and self._signal(self._channels[Events.GET_BATCH_STARTED]):
             yield from self._obey()
-        batch = self._feed.take(state.dataloader)
+        batch = next(feed.open(state.dataloader), END)
         if batch is END and not is_done(state):
             warn(
                 f"Data iterator can not provide data anymore, at iteration {state.iteration}. An "
@@ -171,13 +205,10 @@ class Loop(Dispatcher):
         return batch
 
     def _signal(self, channel: Channel) -> object:
-        """Fire an event if a handler is due. Truthy if the loop has then been asked to stop."""
-        self.last_event_name = channel.event
-        iteration = self.state.iteration
-        if not channel.quiet_from <= iteration < channel.quiet_until:
-            channel.rest_after(iteration)
-            self._fire(channel)
-        return self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt
+        """Fire an event. Truthy if the loop has then been asked to stop."""
+        self._fire(channel)
+        channel.rest()
+        return self._should_terminate or self._should_terminate_single_epoch or self._should_interrupt
 
     def _obey(self) -> Pausable:
         if self.should_terminate:

@@ -20,7 +20,7 @@ class LogFile:
         self._body = bytearray()  # The rows, encoded once, with separators between them.
         self._written: int | None = None  # How much of it the current file holds, if known.
         self._synced = True
-        self._budget = Budget(share=0.03, allowance=0.02)
+        self._budget = Budget(share=0.03, allowance=0.005)
 
     def start(self, rows: list[Row], dropped: list[Row]) -> None:
         """Make the folder hold these rows alone. `dropped` are this run's own, taken back."""

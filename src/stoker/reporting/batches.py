@@ -18,7 +18,7 @@ def batch_size(batch: Any) -> int | None:
     if kind is list or kind is tuple:
         parts = batch
     elif isinstance(batch, Tensor):
-        return batch.size(0) if batch.ndim else None
+        return batch.size(0) if batch.ndim else None  # A nested tensor has a size but no shape.
     elif kind in _PLAIN:
         return None
     elif isinstance(batch, PackedSequence):
@@ -30,11 +30,17 @@ def batch_size(batch: Any) -> int | None:
     elif isinstance(batch, Mapping):
         parts = batch.values()
     elif dataclasses.is_dataclass(batch):
-        parts = (getattr(batch, field.name, None) for field in dataclasses.fields(batch))
+        parts = _fields_of(batch)
     else:
         return None
     for part in parts:
+        if type(part) is Tensor and not part.is_nested and (shape := part.shape):
+            return shape[0]
         size = batch_size(part)
         if size is not None:
             return size
     return None
+
+
+def _fields_of(record: Any) -> list[Any]:
+    return [getattr(record, field.name, None) for field in dataclasses.fields(record)]

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from stoker.media import Media
 from stoker.messages import describe, warn
@@ -102,7 +103,7 @@ class Reports:
             weight = checked_weight(weight)
         else:
             size = None if self.place == "outside" else batch_size(self.state.batch)
-            weight = 1 if size is None else size
+            weight = 1.0 if size is None else float(size)
         source: Source = "step"
         if self.place == "step":
             self._reported_at.update(dict.fromkeys(checked, self.state.iteration))
@@ -116,7 +117,7 @@ class Reports:
             listeners = routes.get(key) or self._route(key, source)
             # A mean of no samples is often NaN, and NaN times a weight of 0 would spoil the sum.
             if not isinstance(value, Media):
-                if isinstance(weight, torch.Tensor):
+                if isinstance(weight, Tensor):
                     value = torch.where(weight > 0, value, torch.zeros_like(weight))
                 elif not weight:
                     continue
@@ -129,29 +130,36 @@ class Reports:
             if type(output) is tuple or isinstance(output, Media):
                 return
             output = {"loss": output}
+        if self._reported_at:
+            output = self._not_yet_reported(output)
         routes = self._routes["step"]
-        weight = None
+        weight = 0.0
         for key, given in output.items():
-            # `report({"loss": loss}, weight=tokens); return loss` means one loss, not two.
-            if self._reported_at and self._reported_at.get(key) == self.state.iteration:
-                continue
-            value: Number | Media | None = scalar(given)
-            if value is None:
-                if not isinstance(given, Media):
+            value = given
+            if type(given) is Tensor and given.is_cpu and not given.ndim:
+                value = given.item()  # What `scalar` would do, for the case that is every loss.
+            if type(value) is not float and not isinstance(value, Media):
+                value = scalar(value)
+                if value is None:
                     self._explain_if_meant_as_number(key, given)
                     continue
-                value = given
-            if weight is None:
+            if not weight:
                 size = batch_size(self.state.batch)
-                weight = 1 if size is None else size
-            if weight and isinstance(key, str):
-                for listener in routes.get(key) or self._route(key, "step"):
-                    listener(key, value, weight)
+                if size == 0:
+                    return
+                weight = float(size or 1)
+            for listener in routes.get(key) or self._route(key, "step"):
+                listener(key, value, weight)
+
+    def _not_yet_reported(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""
+        now = self.state.iteration
+        return {key: value for key, value in output.items() if self._reported_at.get(key) != now}
 
     def _explain_if_meant_as_number(self, key: str, value: object) -> None:
         # One element for a batch of one may be a prediction. For a larger batch it cannot be.
         if (
-            isinstance(value, torch.Tensor)
+            isinstance(value, Tensor)
             and value.numel() == 1
             and value.ndim
             and key not in self._unlogged
@@ -164,7 +172,9 @@ class Reports:
                 "or pass it to report()."
             )
 
-    def _route(self, key: str, source: Source) -> list[Listener]:
+    def _route(self, key: object, source: Source) -> list[Listener]:
+        if not isinstance(key, str):
+            return []
         self.seen[key] = None
         listeners = self._routes[source][key] = [
             s.listener for s in self._subscriptions if s.source in (None, source) and key in s.keys
