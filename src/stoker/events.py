@@ -73,6 +73,7 @@ class Event:
     """
 
     name: str
+    _name_: str  # The same, where an enum keeps it: its `name` is slow to read.
     value: Any
     filter: Filter | None = None
     priority: float | None = None
@@ -109,12 +110,14 @@ class Event:
         return Narrowed(self, narrow, self.priority if priority is None else priority)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Event):
+            return self._name_ == other._name_
         if isinstance(other, str):
             return self.name == other
         return self.name == other.name if is_event(other) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return hash(self._name_)
 
     def __or__(self, other: Event | EventsList) -> EventsList:
         return EventsList(self) | other
@@ -130,7 +133,8 @@ class Narrowed(Event):
     """An event with a filter, a priority, or both."""
 
     def __init__(self, event: Event, narrow: Filter | None, priority: float | None) -> None:
-        self.name, self.value = event.name, event.value
+        self.name = self._name_ = event.name
+        self.value = event.value
         self.filter, self.priority = narrow, priority
 
 

@@ -208,7 +208,9 @@ class Loop(Dispatcher):
         """Fire an event. Truthy if the loop has then been asked to stop."""
         self._fire(channel)
         channel.rest()
-        return self._should_terminate or self._should_terminate_single_epoch or self._should_interrupt
+        return (
+            self._should_terminate or self._should_terminate_single_epoch or self._should_interrupt
+        )
 
     def _obey(self) -> Pausable:
         if self.should_terminate:

@@ -196,7 +196,7 @@ class LogReport(Extension):
     def _finish(self, engine: Engine, ending: Events) -> None:
         if ending is Events.TERMINATE and engine.should_terminate != "skip_completed":
             return  # COMPLETED follows, and its handlers may report more.
-        reported = self._window.state_dict() or self._window.media
+        reported = self._window.means() or self._window.media
         if reported or engine.state.iteration > self._logged_until:
             self._write_row(engine)
         if engine.state.iteration and not writer_never_ran(engine):

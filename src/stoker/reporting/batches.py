@@ -18,7 +18,7 @@ def batch_size(batch: Any) -> int | None:
     if kind is list or kind is tuple:
         parts = batch
     elif isinstance(batch, Tensor):
-        return batch.size(0) if batch.ndim else None  # A nested tensor has a size but no shape.
+        return batch.size(0) if batch.ndim else None
     elif kind in _PLAIN:
         return None
     elif isinstance(batch, PackedSequence):
@@ -34,10 +34,12 @@ def batch_size(batch: Any) -> int | None:
     else:
         return None
     for part in parts:
-        if type(part) is Tensor and not part.is_nested and (shape := part.shape):
-            return shape[0]
-        size = batch_size(part)
-        if size is not None:
+        if type(part) is Tensor:  # The usual case, without a call.
+            try:
+                return part.shape[0]
+            except (IndexError, RuntimeError):  # It has no dimensions, or is a nested tensor.
+                pass
+        if type(part) not in _PLAIN and (size := batch_size(part)) is not None:
             return size
     return None
 

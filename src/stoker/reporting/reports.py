@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from types import MethodType
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from stoker.reporting.batches import batch_size
 from stoker.reporting.keys import Keys
 from stoker.reporting.metrics import Published
 from stoker.reporting.values import Number, checked_weight, one_element, scalar
-from stoker.reporting.window import Window
+from stoker.reporting.window import Sum, Window
 
 Listener = Callable[[str, Number | Media, Number], object]
 Source = Literal["step", "handler"]
@@ -51,6 +52,22 @@ class _Subscription(NamedTuple):
     owner: object
 
 
+class _Route:
+    """The listeners of one key, and the same again as the sums of plain windows and the others."""
+
+    __slots__ = ("listeners", "others", "sums")
+
+    def __init__(self, key: str, listeners: list[Listener]) -> None:
+        self.listeners = listeners
+        self.sums: list[Sum] = []
+        self.others: list[Listener] = []
+        for listener in listeners:
+            if isinstance(listener, MethodType) and listener.__func__ is Window.add:
+                self.sums.append(cast(Window, listener.__self__)._sum_of(key))
+            else:
+                self.others.append(listener)
+
+
 class Reports:
     """Hands each reported value to the listeners that want it, and keeps the epoch's means.
 
@@ -64,7 +81,7 @@ class Reports:
         self.epoch = Window()
         self._published = Published()
         self._subscriptions = [_Subscription(self.epoch.add, Keys(None), None, None)]
-        self._routes: dict[Source, dict[str, list[Listener]]] = {"step": {}, "handler": {}}
+        self._routes: dict[Source, dict[str, _Route]] = {"step": {}, "handler": {}}
         self._handlers_keys: set[str] = set()
         self._reported_at: dict[str, int] = {}
         self._unlogged: set[str] = set()
@@ -114,14 +131,14 @@ class Reports:
             self._published.put(self.state.metrics, numbers)
         routes = self._routes[source]
         for key, value in checked.items():
-            listeners = routes.get(key) or self._route(key, source)
+            route = routes.get(key) or self._route(key, source)
             # A mean of no samples is often NaN, and NaN times a weight of 0 would spoil the sum.
             if not isinstance(value, Media):
                 if isinstance(weight, Tensor):
                     value = torch.where(weight > 0, value, torch.zeros_like(weight))
                 elif not weight:
                     continue
-            for listener in listeners:
+            for listener in route.listeners:
                 listener(key, value, weight)
 
     def add_output(self, output: Any) -> None:
@@ -132,38 +149,42 @@ class Reports:
             output = {"loss": output}
         if self._reported_at:
             output = self._not_yet_reported(output)
-        routes = self._routes["step"]
-        weight = 0.0
+        size = batch_size(self.state.batch)
+        if size == 0:
+            return
+        weight, routes = float(size or 1), self._routes["step"]
         for key, given in output.items():
-            value = given
-            if type(given) is Tensor and given.is_cpu and not given.ndim:
-                value = given.item()  # What `scalar` would do, for the case that is every loss.
-            if type(value) is not float and not isinstance(value, Media):
-                value = scalar(value)
-                if value is None:
-                    self._explain_if_meant_as_number(key, given)
+            # Every step comes here with its loss, so that case goes straight to the sums.
+            route = routes.get(key)
+            if route is not None and type(given) is Tensor and given.is_cpu and not given.ndim:
+                number = given.item()
+                if type(number) is float:
+                    for entry in route.sums:
+                        entry.total = entry.total + number * weight
+                        entry.weight = entry.weight + weight
+                    for listener in route.others:
+                        listener(key, number, weight)
                     continue
-            if not weight:
-                size = batch_size(self.state.batch)
-                if size == 0:
-                    return
-                weight = float(size or 1)
-            for listener in routes.get(key) or self._route(key, "step"):
-                listener(key, value, weight)
+            value = given if isinstance(given, Media) else scalar(given)
+            if value is None:
+                self._explain_if_meant_as_number(key, given, weight)
+            elif isinstance(key, str):
+                for listener in (route or self._route(key, "step")).listeners:
+                    listener(key, value, weight)
 
     def _not_yet_reported(self, output: Mapping[str, Any]) -> dict[str, Any]:
         """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""
         now = self.state.iteration
         return {key: value for key, value in output.items() if self._reported_at.get(key) != now}
 
-    def _explain_if_meant_as_number(self, key: str, value: object) -> None:
+    def _explain_if_meant_as_number(self, key: str, value: object, size: float) -> None:
         # One element for a batch of one may be a prediction. For a larger batch it cannot be.
         if (
             isinstance(value, Tensor)
             and value.numel() == 1
             and value.ndim
             and key not in self._unlogged
-            and (batch_size(self.state.batch) or 1) > 1
+            and size > 1
         ):
             self._unlogged.add(key)
             warn(
@@ -172,14 +193,11 @@ class Reports:
                 "or pass it to report()."
             )
 
-    def _route(self, key: object, source: Source) -> list[Listener]:
-        if not isinstance(key, str):
-            return []
+    def _route(self, key: str, source: Source) -> _Route:
         self.seen[key] = None
-        listeners = self._routes[source][key] = [
-            s.listener for s in self._subscriptions if s.source in (None, source) and key in s.keys
-        ]
-        return listeners
+        wanted = [s for s in self._subscriptions if s.source in (None, source) and key in s.keys]
+        route = self._routes[source][key] = _Route(key, [s.listener for s in wanted])
+        return route
 
     def _forget_routes(self) -> None:
         for routes in self._routes.values():

@@ -3,19 +3,37 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from stoker.media import Media
 from stoker.reporting.values import Number
 
 
-class _Sum:
-    """Floats until a value from an accelerator joins, then float64 tensors on that device."""
+class Sum:
+    """One key of one window. Floats, until a value on an accelerator makes them tensors there."""
 
-    __slots__ = ("constant", "total", "weight")
+    __slots__ = ("first", "first_weight", "total", "weight")
 
-    def __init__(self, total: Number, weight: Number, constant: float | None) -> None:
-        self.total, self.weight = total, weight
-        # While all values are one float, that is the mean: 0.1 * 3 / 3 is not 0.1.
-        self.constant = constant
+    def __init__(self) -> None:
+        self.set()
+
+    def set(
+        self, total: float = 0.0, weight: float = 0.0, first: float = 0.0, first_weight: float = 0.0
+    ) -> None:
+        self.total: Number = total
+        self.weight: Number = weight
+        # If one float has all the weight, it is the mean: 0.1 * 3 / 3 is not 0.1.
+        self.first, self.first_weight = first, first_weight
+
+    def add(self, value: Number, weight: Number) -> None:
+        # Never in place, which is refused for a tensor made in inference mode.
+        self.total = self.total + value * weight
+        self.weight = self.weight + weight
+        if not isinstance(value, float) or isinstance(weight, Tensor):
+            return
+        if value == self.first or not self.first_weight:
+            self.first = value
+            self.first_weight += weight
 
 
 class Window:
@@ -31,47 +49,45 @@ class Window:
     """
 
     def __init__(self) -> None:
-        self._sums: dict[str, _Sum] = {}
+        self._sums: dict[str, Sum] = {}
         self.media: dict[str, Media] = {}
 
     def add(self, key: str, value: Number | Media, weight: Number) -> None:
         """Take one value, in the form in which an engine hands it to its listeners."""
-        constant = None
-        if type(value) is float:
-            constant = value
-        elif isinstance(value, Media):
+        if isinstance(value, Media):
             self.media[key] = value
-            return
-        entry = self._sums.get(key)
-        if entry is None:
-            self._sums[key] = _Sum(value * weight, weight, constant)
-            return
-        # Never in place: a tensor may be shared with other windows, or be an inference tensor.
-        entry.total = entry.total + value * weight
-        entry.weight = entry.weight + weight
-        if entry.constant != constant:
-            entry.constant = None
+        else:
+            self._sum_of(key).add(value, weight)
 
     def means(self, *, read_back: bool = True) -> dict[str, float]:
         """The mean of each key. `read_back=False` leaves out those that are on an accelerator."""
         means = {}
         for key, entry in self._sums.items():
             if (read_back or isinstance(entry.total, float)) and (weight := float(entry.weight)):
-                constant = entry.constant
-                means[key] = float(entry.total) / weight if constant is None else constant
+                is_constant = weight == entry.first_weight
+                means[key] = entry.first if is_constant else float(entry.total) / weight
         return means
 
     def clear(self) -> None:
-        self._sums = {}
+        for entry in self._sums.values():
+            entry.set()
         self.media = {}
 
     def state_dict(self) -> dict[str, Any]:
         """The sums, from which the means go on to the same bits. Media are not saved."""
         return {
-            key: [float(entry.total), float(entry.weight), entry.constant]
+            key: [float(entry.total), float(entry.weight), entry.first, entry.first_weight]
             for key, entry in self._sums.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sums = {key: _Sum(*entry) for key, entry in state.items()}
-        self.media = {}
+        self.clear()
+        for key, numbers in state.items():
+            self._sum_of(key).set(*numbers)
+
+    def _sum_of(self, key: str) -> Sum:
+        """The same object for as long as the window lives, so an engine may add to it directly."""
+        entry = self._sums.get(key)
+        if entry is None:
+            entry = self._sums[key] = Sum()
+        return entry

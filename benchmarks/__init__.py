@@ -1,0 +1,1 @@
+"""Stoker's cost beside its peers'. Run `python -m benchmarks` in the checkout."""
