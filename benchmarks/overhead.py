@@ -37,6 +37,10 @@ def two_tensors(engine, batch):
     return {"loss": LOSS, "accuracy": ACCURACY}
 
 
+def two_reported(engine, batch):
+    stoker.report({"loss": LOSS, "accuracy": ACCURACY})
+
+
 def bare(work):
     def contender(iterations, out):
         def empty():
@@ -76,11 +80,11 @@ def engine_of(library, work):
     return engine
 
 
-def with_stoker(work):
+def with_stoker(work, step=two_tensors):
     def contender(iterations, out):
         engine = engine_of(stoker, work)
         if work == "logged":
-            engine = stoker.Engine(two_tensors, out=out)
+            engine = stoker.Engine(step, out=out)
             engine.extend(LogReport())
         return lambda: engine.run(BATCHES, max_epochs=iterations // EPOCH)
 
@@ -175,9 +179,11 @@ def with_lightning(work):
 
 def contenders(work):
     """Each with as many iterations as take a time of the same order."""
+    by_report = {"by report()": (with_stoker(work, two_reported), 100_000)}
     return {
         "bare loop": (bare(work), 100_000),
         "Stoker": (with_stoker(work), 100_000),
+        **(by_report if work == "logged" else {}),
         "Ignite": (with_ignite(work), 10_000),
         "pfn-extras": (with_pfn_extras(work), 10_000),
         "Lightning": (with_lightning(work), 1000),

@@ -204,7 +204,8 @@ class Dispatcher:
 
     def _prepare_state(self) -> None:
         """Give the state, which the user may have replaced, this engine's counters."""
-        state = self._reports.state = self.state
+        state = self.state
+        self._reports.follow(state)
         counters = {event: c.counter for event, c in self._channels.items() if c.counter}
         if counters != state.event_to_attr:
             state.event_to_attr = counters

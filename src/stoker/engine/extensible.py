@@ -13,7 +13,7 @@ from stoker.engine.triggers import Trigger
 from stoker.events import Events, is_priority
 from stoker.messages import describe
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.reporting.reports import Listener, Source
+from stoker.reporting.routes import Listener, Source
 
 
 class Extensible(Loop):
@@ -33,7 +33,7 @@ class Extensible(Loop):
     @property
     def reported_keys(self) -> list[str]:
         """Every key that has been reported in this run."""
-        return list(self._reports.seen)
+        return list(self._reports.routes.seen)
 
     def extend(self, *extensions: Extension, trigger: Trigger | None = None) -> None:
         """Attach extensions, all or none. A `trigger` replaces their own."""
@@ -67,7 +67,7 @@ class Extensible(Loop):
             )
         if source not in (None, "step", "handler"):
             raise ValueError(f'source= is {describe(source)}, not "step" or "handler".')
-        self._reports.listen(listener, Keys(keys), source, self._attaching)
+        self._reports.routes.listen(listener, Keys(keys), source, self._attaching)
 
     def add_event_handler(
         self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any
@@ -127,7 +127,7 @@ class Extensible(Loop):
         was_running = self._running is not None and self._is_attached(extension)
         self._extensions = [other for other in self._extensions if other is not extension]
         self._remove(lambda entry: entry.owner is extension)
-        self._reports.release(extension)
+        self._reports.routes.release(extension)
         self.files._release(extension)
         if was_running:
             extension.close()

@@ -11,38 +11,34 @@ from torch.nn.utils.rnn import PackedSequence
 _PLAIN = frozenset({int, float, str, bytes, type(None)})
 
 
-def batch_size(batch: Any) -> int | None:
-    """Dimension 0 of the first tensor or array in a batch, or None if it holds none."""
-    kind = type(batch)
+def default_weight(batch: Any) -> float:
+    """Dimension 0 of the first tensor or array in a batch, or 1 if it holds none."""
+    try:  # The usual (x, y), without a search.
+        if (type(batch) is list or type(batch) is tuple) and type(batch[0]) is Tensor:
+            return float(batch[0].shape[0])
+    except (IndexError, RuntimeError):  # No part, no dimension, or a nested tensor.
+        pass
+    size = None if type(batch) in _PLAIN else _size(batch)
+    return 1.0 if size is None else float(size)
+
+
+def _size(batch: Any) -> int | None:
     parts: Iterable[Any]
-    if kind is list or kind is tuple:
-        parts = batch
-    elif isinstance(batch, Tensor):
+    if isinstance(batch, Tensor):
         return batch.size(0) if batch.ndim else None
-    elif kind in _PLAIN:
-        return None
-    elif isinstance(batch, PackedSequence):
+    if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
-    elif isinstance(batch, np.ndarray):
+    if isinstance(batch, np.ndarray):
         return len(batch) if batch.ndim else None
-    elif isinstance(batch, list | tuple):
+    if isinstance(batch, list | tuple):
         parts = batch
-    elif isinstance(batch, Mapping):
+    elif isinstance(batch, dict | Mapping):
         parts = batch.values()
     elif dataclasses.is_dataclass(batch):
-        parts = _fields_of(batch)
+        parts = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
     else:
         return None
     for part in parts:
-        if type(part) is Tensor:  # The usual case, without a call.
-            try:
-                return part.shape[0]
-            except (IndexError, RuntimeError):  # It has no dimensions, or is a nested tensor.
-                pass
-        if type(part) not in _PLAIN and (size := batch_size(part)) is not None:
+        if type(part) not in _PLAIN and (size := _size(part)) is not None:
             return size
     return None
-
-
-def _fields_of(record: Any) -> list[Any]:
-    return [getattr(record, field.name, None) for field in dataclasses.fields(record)]
