@@ -7,6 +7,7 @@ import ignite.engine
 import pytest
 import torch
 from ignite import handlers, metrics
+from ignite.handlers import logger_utils
 from ignite.handlers.fbresearch_logger import FBResearchLogger
 from ignite.handlers.tensorboard_logger import TensorboardLogger
 from parts import column, idle
@@ -125,6 +126,18 @@ def with_small_handlers(job, folder):
     return job.run().iteration, timer.step_count, store.data[:2]
 
 
+def with_ready_made_step(job, folder):
+    step = ignite.engine.supervised_training_step(job.model, job.optimizer, cross_entropy)
+    job.trainer = type(job.trainer)(step)
+    metrics.Accuracy().attach(job.evaluator, "accuracy")
+    job.trainer.add_event_handler(job.events.EPOCH_COMPLETED, lambda: job.evaluator.run(job.data))
+    evaluators = {"val": job.evaluator}
+    logger = logger_utils.setup_tb_logging(str(folder), job.trainer, None, evaluators)
+    job.run()
+    logger.close()
+    return [e.value for e in EventAccumulator(str(folder)).Reload().Scalars("val/accuracy")]
+
+
 def with_lr_finder(job, folder):
     finder = handlers.FastaiLRFinder()
     objects = {"model": job.model, "optimizer": job.optimizer}
@@ -174,6 +187,8 @@ def test_stokers_events_work_on_ignites_side_too():
         (lambda e: handlers.EarlyStopping(1, lambda e: 0, e), TypeError),
         (lambda e: handlers.BasicTimeProfiler().attach(e), TypeError),
         (lambda e: handlers.HandlersTimeProfiler().attach(e), TypeError),
+        (lambda e: logger_utils._setup_logging(None, e, None, e, 1), TypeError),
+        (lambda e: handlers.base_logger.BaseLogger.attach(None, e, print, "own"), RuntimeError),
         (lambda e: ignite.engine.Events.STARTED | stoker.Events.COMPLETED, TypeError),
         (
             lambda e: handlers.base_logger.BaseLogger.attach(
