@@ -21,16 +21,18 @@ from stoker import Events, sinks
 from stoker.extensions import LogReport, ProgressBar
 
 JOB = """
-import sys, time, warnings
+import logging, sys, time
 from stoker import Engine, Events, sinks
 from stoker.extensions import Evaluate, LogReport, ProgressBar
+
+logging.basicConfig(stream=sys.stderr, format="%(message)s", force=True)
 
 def step(engine, batch):
     time.sleep(0.06)
     if engine.state.iteration == 6:
         print("a message", end="")
         print(" in two parts")
-        sys.stderr.write("a complaint\\n")
+        logging.warning("a complaint")
     return 1 / engine.state.epoch
 
 trainer, evaluator = Engine(step), Engine(lambda batch: 2.0)
@@ -106,7 +108,7 @@ def test_a_redirected_file_has_plain_lines(tmp_path):
 
 
 def test_a_notebook_shows_the_table_and_one_bar():
-    cell = nbformat.v4.new_code_cell(JOB.replace("sys.stderr.write", "sys.stdout.write") + RUN)
+    cell = nbformat.v4.new_code_cell(JOB.replace("sys.stderr", "sys.stdout") + RUN)
     notebook = nbformat.v4.new_notebook(cells=[cell])
     outputs = nbclient.NotebookClient(notebook, timeout=120).execute().cells[0].outputs
 

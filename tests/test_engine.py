@@ -236,3 +236,16 @@ def test_importing_stoker_loads_no_optional_or_slow_package():
     )
     assert "stoker" in loaded.stdout.split()
     assert not {"ignite", "matplotlib", "sklearn", "tensorboard"} & set(loaded.stdout.split())
+
+
+def test_a_pass_over_unsized_data_ends_before_the_epochs_handlers_as_in_a_for_loop():
+    trainer, seen = collect()
+
+    class Stream:
+        def __iter__(self):
+            yield from "ab"
+            seen.append("|")
+
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, seen.append, " ")
+    trainer.run(Stream(), max_epochs=3)
+    assert "".join(seen) == "ab| " * 3

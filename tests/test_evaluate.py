@@ -154,6 +154,7 @@ def test_sharing_persistent_workers_with_training_is_warned_about():
         (lambda: [Evaluate(lambda batch: 0, [0], [0])], r"Evaluate\(model, val_step"),
         (lambda: [Evaluate(None, [0], lambda batch: 0)], "iterable"),
         (lambda: [Evaluate(None, idle(), (i for i in [0]))], "only once"),
+        (lambda: [Evaluate(None, idle(), iter(DataLoader([0])))], "only once"),
         (lambda: [Evaluate(None, idle(), [])], "no batches"),
         (lambda: [Evaluate(None, idle(), [0], name="val/")], '"val"'),
         (lambda: [Evaluate(None, ignite.engine.Engine(print), [0])], "stoker.Engine"),
@@ -169,3 +170,28 @@ def test_an_engine_cannot_evaluate_itself():
     trainer = idle()
     with pytest.raises(ValueError, match="itself"):
         trainer.extend(Evaluate(None, trainer, [0]))
+
+
+@pytest.mark.filterwarnings("ignore:the data gave no batch")
+@pytest.mark.parametrize("starts_again", [True, False])
+def test_an_iterator_of_ones_own_works_if_it_starts_again(starts_again):
+    class Countdown:
+        left = 2
+
+        def __iter__(self):
+            self.left = 2 if starts_again else self.left
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            self.left -= 1
+            return self.left
+
+    trainer = idle()
+    trainer.extend(Evaluate(None, echo(), Countdown()))
+    if starts_again:
+        assert trainer.run([0], max_epochs=2).metrics == {"val/loss": 0.5}
+    else:
+        with pytest.raises(ValueError, match="only once"):
+            trainer.run([0], max_epochs=2)

@@ -228,3 +228,22 @@ def test_every_extension_resumes_from_plain_saved_state(epoch, tmp_path):
     assert logs[0] == logs[1]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert files_in(tmp_path / "resumed") == ["best.pt", "log"]
+
+
+def test_an_extension_that_is_removed_during_an_event_is_not_called_after_its_close():
+    trainer, recorder = echo(), Recorder()
+    handle = trainer.add_event_handler(Events.EPOCH_COMPLETED, recorder)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED(priority=Priority.WRITER), handle.remove)
+    trainer.run([1])
+    assert recorder.seen == ["start", "close"]
+
+
+def test_an_extension_may_attach_another():
+    class Bundle(Extension):
+        def attach(self, engine):
+            recorder.attach(engine)
+
+    trainer, recorder = echo(), Recorder()
+    trainer.extend(Bundle())
+    trainer.run([1], max_epochs=2)
+    assert recorder.seen == ["start", 1, 1, "close"]

@@ -432,3 +432,18 @@ def test_own_events_count_by_their_own_attribute_and_stay_with_their_engine():
         idle().fire_event(Backprop.DONE)
     with pytest.raises(TypeError, match=r"\*MyEvents"):
         trainer.register_events(Backprop)
+
+
+def test_the_step_of_a_scheduled_optimizer_is_called_bare():
+    trainer, optimizer = idle(), sgd()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    weight = optimizer.param_groups[0]["params"][0]
+    weight.grad = torch.ones(1)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(every=2), optimizer.step)
+    trainer.run(range(4))
+    assert weight.item() == -2
+
+
+def test_a_modules_method_that_was_called_is_explained():
+    with pytest.raises(TypeError, match="drop the parentheses"):
+        idle().add_event_handler(END, torch.nn.Linear(1, 1).train())

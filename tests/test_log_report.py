@@ -454,3 +454,26 @@ def test_the_log_is_a_reader_and_later_handlers_still_see_their_own_event():
         )
     trainer.run([1])
     assert seen == [(0, Events.EPOCH_COMPLETED), (1, Events.EPOCH_COMPLETED)]
+
+
+def test_a_last_row_without_an_evaluation_does_not_fail_the_run(tmp_path):
+    def add_gap(row):
+        row["gap"] = row["val/loss"] - row["loss"]
+
+    trainer = echo(out=tmp_path)
+    trainer.extend(Evaluate(None, echo(), [5]))
+    log = logged(trainer, postprocess=add_gap, log_name="log_{val/loss:.0f}")
+    with pytest.warns(UserWarning, match="'val/loss'.*last row"):
+        trainer.run([1, 1], max_iters=3)
+    assert column(read_rows(tmp_path / "log_5"), "gap") == [4, None]
+    trainer.run([1, 1], max_iters=5)
+    assert column(log.log, "gap") == [4, 4]
+    assert read_rows(tmp_path / "log_5") == log.log
+
+
+def test_a_key_from_a_final_evaluation_is_not_warned_about():
+    trainer = echo()
+    trainer.extend(Evaluate(None, echo(), [5], name="test", trigger=Events.COMPLETED))
+    log = logged(trainer, keys=["loss", "test/loss"])
+    trainer.run([1], max_epochs=2)
+    assert column(log.log, "test/loss") == [None, None, 5]

@@ -426,3 +426,76 @@ def test_two_keepers_need_two_files(tmp_path):
     model = nn.Linear(1, 1)
     with pytest.raises(ValueError, match="both write 'best.pt'"):
         idle(out=tmp_path).extend(KeepBest(model, minimize="a"), KeepBest(model, maximize="b"))
+
+
+def test_a_validation_that_reports_each_batch_is_one_look():
+    trainer, stopper = idle(), EarlyStopping(minimize="val/loss", patience=1)
+    trainer.extend(stopper)
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def validate():
+        for loss, size in [(4, 3), (8, 1)]:
+            report({"val/loss": loss / trainer.state.epoch}, weight=size)
+
+    state = trainer.run([0], max_epochs=4)
+    assert (state.epoch, stopper.best, state.metrics["val/loss"]) == (4, 1.25, 1.25)
+
+
+@pytest.mark.parametrize("key", ["top5", "loss_ema", "test/loss"])
+def test_a_further_key_beside_similar_ones_may_come_late(key):
+    trainer = Engine(lambda batch: {"loss": 1, "top1": 1})
+    trainer.extend(scripted([1] * 9), EarlyStopping(maximize=key, patience=1))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda e: e.state.epoch % 2 or report({key: 1})
+    )
+    assert trainer.run([0], max_epochs=9).epoch == 4
+
+
+def test_a_rarer_handler_may_add_to_an_evaluations_keys():
+    trainer = idle()
+    trainer.extend(scripted([1] * 9), EarlyStopping(maximize="val/bleu", patience=1))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED(every=4), report, {"val/bleu": 1})
+    assert trainer.run([0], max_epochs=9).epoch == 8
+
+
+def test_a_step_may_report_more_rarely_than_the_trigger_looks():
+    trainer = Engine(lambda i: None if (i + 1) % 8 else 1.0)
+    trainer.extend(EarlyStopping(minimize="loss", patience=1, trigger=(5, "iteration")))
+    assert trainer.run(range(40)).iteration == 20
+
+
+def test_a_slip_is_not_hidden_by_a_rare_handler_and_an_early_stop():
+    trainer = idle()
+    trainer.add_event_handler(Events.EPOCH_COMPLETED(every=20), lambda: None)
+    trainer.extend(scripted([1] * 9), EarlyStopping(minimize="val/loss", patience=2))
+    with pytest.warns(UserWarning, match="so far 'val/los'"):
+        assert error_at(trainer, "val/los", "'val/loss'") == 12
+
+
+def test_a_rare_evaluation_of_another_name_does_not_put_the_error_off():
+    trainer = idle()
+    trainer.extend(scripted([1]), scripted([], name="test", trigger=(10, "epoch")))
+    assert error_at(trainer, "val/f1", "'val/loss'") == 4
+
+
+def test_a_key_that_is_only_in_the_metrics_is_explained():
+    trainer = echo()
+    trainer.add_event_handler(Events.STARTED, lambda: trainer.state.metrics.update(average=1))
+    assert error_at(trainer, "average", "only in state.metrics") == 4
+
+
+def test_the_last_row_is_written_before_a_missing_key_fails_the_run():
+    trainer, log = echo(), LogReport(log_name=None)
+    trainer.extend(EarlyStopping(minimize="f1", patience=1), log)
+    with pytest.raises(ValueError, match="'f1'"):
+        trainer.run([1, 1, 1], max_iters=2)
+    assert column(log.log, "iteration") == [2]
+
+
+def test_counters_set_back_to_0_start_from_scratch(tmp_path):
+    model, trainer = numbered_model(tmp_path)
+    trainer.extend(KeepBest(model, minimize="loss"), LogReport())
+    trainer.run([1], max_epochs=2)
+    trainer.load_state_dict({"epoch": 0, "epoch_length": 1, "max_epochs": 2})
+    trainer.run([9])
+    assert files_in(tmp_path) == ["best.pt", "earlier/1/best.pt", "earlier/1/log", "log"]

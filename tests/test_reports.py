@@ -359,3 +359,15 @@ def test_media_hold_a_copy_without_a_graph(wrapper):
 def test_media_refuse_what_they_cannot_show(wrapper, value, fix):
     with pytest.raises((TypeError, ValueError), match=fix):
         wrapper(value)
+
+
+def test_the_weight_is_that_of_the_batch_as_the_step_got_it():
+    batches = [{"x": x} for x in torch.tensor([1.0, 1, 1, 1, 0]).split(3)]
+    assert means_of(lambda batch: batch.pop("x").mean(), batches) == {"loss": 0.8}
+
+
+@pytest.mark.parametrize("trigger", [Events.ITERATION_COMPLETED, (1, "iteration")])
+def test_a_handlers_reports_end_as_their_mean(trigger):
+    trainer = idle()
+    trainer.add_event_handler(trigger, lambda engine: report({"x": engine.state.batch}))
+    assert trainer.run([1, 2, 9]).metrics == {"x": 4}

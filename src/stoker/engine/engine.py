@@ -50,15 +50,17 @@ class Engine(Extensible):
         paused = self._running is not None
         fresh = plan_run(self.state, data, max_epochs, max_iters, epoch_length, paused=paused)
         self._prepare_state()
-        if fresh:
-            if self._running is not None:
-                self._running.close()
+        if fresh and self._running is not None:
+            self._running.close()
+        # Counters that were set back to 0 mean the same, and are what extensions go by.
+        from_scratch = self._running is None and self.state.iteration == 0
+        if from_scratch:
             self._reports.reset()
-        self.files._begin(fresh)
+        self.files._begin(from_scratch)
         if not self._keeps_data:
             self.state.dataloader = data
         self.logger.info(
-            "Run %s at iteration %d.", "starts" if fresh else "goes on", self.state.iteration
+            "Run %s at iteration %d.", "starts" if from_scratch else "goes on", self.state.iteration
         )
         if self._running is None:
             self._running = self._guarded_run()
@@ -93,7 +95,7 @@ class Engine(Extensible):
         check_data(data)
         self.state.dataloader = data
         self._keeps_data = True
-        self._feed.close()
+        self._feed.reset()
 
     @property
     def state_dict_user_keys(self) -> list[str]:
@@ -110,7 +112,7 @@ class Engine(Extensible):
 
     def _guarded_run(self) -> Pausable:
         try:
-            yield from self._run()
+            yield from self._run_epochs()
         except GeneratorExit:  # A paused run was given up. That is no error.
             raise
         except BaseException as error:
@@ -119,5 +121,5 @@ class Engine(Extensible):
         finally:
             self._running = None
             self._keeps_data = False
-            self._feed.close()
+            self._feed.reset()
             self._close_extensions()

@@ -126,6 +126,10 @@ class Extensible(Loop):
     def _detach(self, extension: Extension) -> None:
         was_running = self._running is not None and self._is_attached(extension)
         self._extensions = [other for other in self._extensions if other is not extension]
+        for channel in self._channels.values():
+            for entry in channel.entries:
+                if entry.owner is extension:  # It is about to be closed, so it loses its turn.
+                    entry.filter = lambda engine, count: False
         self._remove(lambda entry: entry.owner is extension)
         self._reports.routes.release(extension)
         self.files._release(extension)

@@ -19,7 +19,7 @@ def _attaching_whole(hook: Callable[[Any, "Engine"], None]) -> Callable[[Any, "E
 
     @functools.wraps(hook)
     def attach(self: "Extension", engine: "Engine") -> None:
-        if engine._attaching is None:
+        if engine._attaching is not self:
             engine.extend(self)
         else:
             hook(self, engine)

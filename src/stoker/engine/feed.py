@@ -20,6 +20,7 @@ class Feed:
         self.batches: Iterator[Any] = iter(())
         self.is_open = False
         self.taken = 0  # From this pass. The loop counts.
+        self.measured_length: int | None = None  # Of data without a length, once it has ended.
 
     def open(self, data: Iterable[Any] | None) -> Iterator[Any]:
         """Begin a pass, unless one is under way."""
@@ -34,13 +35,18 @@ class Feed:
         A sampler may draw from its generator or count an epoch there, and workers shut down. A
         `for` loop gets there before the code below it, so we do before the epoch's handlers.
         """
-        if self.batches is not data and self.taken == length_of(data):
+        if self.batches is not data and self.taken == (length_of(data) or self.measured_length):
             extra = next(self.batches, END)
             self.batches = iter(()) if extra is END else itertools.chain([extra], self.batches)
 
     def close(self) -> None:
         """Drop this pass. The next batch begins a new one."""
         self.batches, self.is_open = iter(()), False
+
+    def reset(self) -> None:
+        """Drop this pass, and what was learnt about the data."""
+        self.close()
+        self.measured_length = None
 
 
 def check_data(data: object) -> None:

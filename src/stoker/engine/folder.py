@@ -101,10 +101,10 @@ class RunFolder:
             partial.unlink(missing_ok=True)
             raise
 
-    def _begin(self, fresh: bool) -> None:
+    def _begin(self, from_scratch: bool) -> None:
         if self._root is not None:
             self._root.mkdir(parents=True, exist_ok=True)
-        if fresh:
+        if from_scratch:
             self._ours.clear()
             self._earlier = None
 

@@ -13,6 +13,7 @@ from stoker.engine.limits import is_done
 from stoker.engine.signatures import step_takes_engine
 from stoker.events import Events
 from stoker.messages import warn
+from stoker.reporting.batches import default_weight
 
 Pausable = Generator[None, None, None]
 
@@ -51,8 +52,8 @@ class _Request:
 class Loop(Dispatcher):
     """The part of an engine that calls the step and says when each event fires.
 
-    Between two events its whole position is plain data: the state's counters, `_position`,
-    `_ends_epoch` and the feed's count. It has none in local variables.
+    After an iteration or an epoch its whole position is plain data, none of it in local variables:
+    the state's counters, `_position`, `_ends_epoch`, the feed's count and the epoch's window.
     """
 
     should_terminate = _Request()
@@ -65,22 +66,23 @@ class Loop(Dispatcher):
         self._should_terminate = self._should_terminate_single_epoch = False
         self._should_interrupt = False
         self._busy_channels = [self._channels[event] for event in _EVERY_ITERATION]
-        self._step, self._step_takes_engine = step, step_takes_engine(step)
+        self._process_function, self._step_takes_engine = step, step_takes_engine(step)
         self._feed = Feed()
         self._keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
         self._position = 0  # Iterations begun in this epoch.
         self._ends_epoch = False  # The latest step was the last of an epoch of known length.
-        self._started_at = 0.0
+        self._started_at = self._epoch_started_at = 0.0
 
-    def _run(self) -> Pausable:
+    def _run_epochs(self) -> Pausable:
         # After `load_state_dict` a run finishes its epoch. After `terminate` it begins a new one.
         finishes_epoch = not self.should_terminate
-        self._begin()
+        self._reset_requests_and_times()
         try:
             if self._signal(self._channels[Events.STARTED]):
                 yield from self._obey()
             while not is_done(self.state) and not self.should_terminate:
-                yield from self._epoch(finishes_epoch)
+                yield from self._start_epoch(finishes_epoch)
+                yield from self._finish_epoch()
         except _EndOfRun:
             self._fire(self._channels[Events.TERMINATE])
         except _EndOfEpoch:
@@ -93,16 +95,16 @@ class Loop(Dispatcher):
         )
         self.logger.info("Run finished in %.3f s.", self.state.times["COMPLETED"])
 
-    def _begin(self) -> None:
+    def _reset_requests_and_times(self) -> None:
         self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
         self._ends_epoch = False
         self._started_at = time.perf_counter()
         self.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
 
-    def _epoch(self, finishes_epoch: bool) -> Pausable:
-        state, began = self.state, time.perf_counter()
+    def _start_epoch(self, finishes_epoch: bool) -> Pausable:
+        state, self._epoch_started_at = self.state, time.perf_counter()
         state.epoch += 1
-        self._reports.epoch.clear()
+        self._reports.start_epoch()
         set_epoch(state.dataloader, state.epoch - 1)
         if self._signal(self._channels[Events.EPOCH_STARTED]):
             yield from self._obey()
@@ -111,6 +113,10 @@ class Loop(Dispatcher):
             self._position = state.iteration % state.epoch_length
         self._keeps_data = True
         self._feed.open(state.dataloader)
+
+    def _finish_epoch(self) -> Pausable:
+        """Go on from `_position` to the epoch's end."""
+        state = self.state
         try:
             yield from self._iterations()
         except _EndOfEpoch:
@@ -119,6 +125,7 @@ class Loop(Dispatcher):
         except _EndOfRun:
             self._reports.publish_means()
             self._fire_waiting_triggers("epoch", "iteration", "second")
+            self._reports.epoch_is_over = False
             raise
         except Exception as error:
             if not self._offer(error):
@@ -127,17 +134,19 @@ class Loop(Dispatcher):
         skipped = self.should_terminate_single_epoch == "skip_epoch_completed"
         if skipped:
             self._fire_waiting_triggers("iteration", "second")
-        self._complete(Events.EPOCH_COMPLETED, began, not skipped)
+        self._complete(Events.EPOCH_COMPLETED, self._epoch_started_at, not skipped)
+        self._reports.epoch_is_over = False
         self.should_terminate_single_epoch = self._ends_epoch = False
         self.logger.info("Epoch %d took %.3f s.", state.epoch, state.times["EPOCH_COMPLETED"])
         yield from self._obey()
 
     def _iterations(self) -> Pausable:
         """The rest of an epoch. An event is passed over while its channel rests."""
-        state, feed, step, signal = self.state, self._feed, self._step, self._signal
+        state, feed, reports, signal = self.state, self._feed, self._reports, self._signal
+        step, reported_keys = self._process_function, reports.routes.seen
         fetching, fetched, started, completed = self._busy_channels
         while True:
-            state.batch = None
+            state.batch = reports.batch_weight = None
             if state.dataloader is not None:
                 self.last_event_name = fetching.event
                 if not fetching.rested <= state.iteration < fetching.due and signal(fetching):
@@ -157,9 +166,11 @@ class Loop(Dispatcher):
             self.last_event_name = started.event
             if not started.rested <= state.iteration < started.due and signal(started):
                 yield from self._obey()
+            if reported_keys or self._position == 1:  # Now: the step may pop from its batch.
+                reports.batch_weight = default_weight(state.batch)
             state.output = step(self, state.batch) if self._step_takes_engine else step(state.batch)
             if state.output is not None:
-                self._reports.add_output(state.output)
+                reports.add_output(state.output)
             self._ends_epoch = self._position == state.epoch_length
             self.last_event_name = completed.event
             if not completed.rested <= state.iteration < completed.due and signal(completed):
@@ -178,7 +189,7 @@ class Loop(Dispatcher):
         if not feed.is_open and (batch := next(feed.open(state.dataloader), END)) is not END:
             return batch  # The pass had not ended: `set_data` dropped it.
         if state.epoch_length is None:
-            state.epoch_length = self._position
+            state.epoch_length = feed.measured_length = self._position
             if not self._position:
                 warn("the data gave no batch. A generator that was used up stays empty.")
                 state.max_epochs = state.max_epochs or state.epoch

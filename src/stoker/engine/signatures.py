@@ -24,11 +24,18 @@ class Misfit(ValueError):
 def signature_of(function: Callable[..., Any]) -> Signature | None:
     """None for a builtin that does not tell."""
     try:
-        return inspect.signature(
+        signature = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function
         )
     except ValueError:
         return None
+    # A wrapper that stands in for a bound method, as a scheduler's does for `optimizer.step`,
+    # shows the signature of the unbound one.
+    parameters = list(signature.parameters.values())
+    stands_in = inspect.isfunction(function) and hasattr(function, "__wrapped__")
+    if stands_in and parameters and parameters[0].name == "self":
+        return signature.replace(parameters=parameters[1:])
+    return signature
 
 
 def check_runs_when_called(function: Callable[..., Any], role: str) -> None:
@@ -91,6 +98,11 @@ def engine_slot(
 
     if _fits(signature, (None, *args), kwargs):
         first = parameters[0]
+        if isinstance(handler, torch.nn.Module) and not fits_alone and not _suggests_engine(first):
+            raise TypeError(
+                f"the handler is a {name_of(handler)}, which would get the engine as its input. "
+                "If you wrote model.train() or model.eval(), drop the parentheses."
+            )
         if not fits_alone or asks(first):
             return FIRST
         if first.kind is Parameter.VAR_POSITIONAL:

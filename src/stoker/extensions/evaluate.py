@@ -19,6 +19,11 @@ from stoker.randomness import preserved_streams
 from stoker.reporting.reports import report
 from stoker.reporting.values import one_element
 
+_READ_ONCE = (
+    "that can be read only once. Pass a DataLoader, a list, or an object whose __iter__ "
+    "starts again."
+)
+
 
 class Evaluate(Extension):
     """Runs an engine or step function over `data`, and reports its results as `name/...`.
@@ -84,6 +89,8 @@ class Evaluate(Extension):
         generators = _generators(self._data) + _generators(engine.state.dataloader)
         with preserved_streams(generators), _eval_mode(self._models), torch.no_grad():
             self.evaluator.run(self._data)
+        if not self.evaluator.state.iteration and not self.evaluator.should_terminate:
+            raise ValueError(f"the {self.name!r} data gave no batch, like data {_READ_ONCE}")
 
         results = dict(self._media)
         for key, value in self.evaluator.state.metrics.items():
@@ -144,9 +151,8 @@ def _repeatable(data: Iterable[Any]) -> Iterable[Any]:
         raise ValueError(
             "the evaluation data has no batches. Check the split, and drop_last= on its loader."
         )
-    if isinstance(data, Iterator) and length_of(data) is None:
-        raise TypeError(
-            f"the evaluation data is {describe(data)}, which can be read only once. Pass a "
-            "DataLoader, a list, or an object whose __iter__ starts again."
-        )
+    # An iterator of the user's own may start again. If it does not, the next evaluation tells.
+    library = type(data).__module__.partition(".")[0]
+    if isinstance(data, Iterator) and library in ("builtins", "itertools", "torch"):
+        raise TypeError(f"the evaluation data is {describe(data)} {_READ_ONCE}")
     return data

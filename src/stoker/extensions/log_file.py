@@ -25,23 +25,26 @@ class LogFile:
     def start(self, rows: list[Row], dropped: list[Row]) -> None:
         """Make the folder hold these rows alone. `dropped` are this run's own, taken back."""
         folder = self._folder
-        names = set(map(self._name.of, rows))
+        names: list[str] = []
+        for row in rows + dropped:
+            names.append(self._name.of(row, names[-1] if names else None))
+        kept = set(names[: len(rows)])
         first_row = (rows or dropped)[:1]
-        for name in {*names, *map(self._name.of, dropped), *self._name.found_in(folder.root)}:
+        for name in {*names, *self._name.found_in(folder.root)}:
             if not first_row or not self._begins_with(name, *first_row):
                 folder.set_aside(name)
-            elif name in names:
+            elif name in kept:
                 folder.keep(name)
             else:
                 folder.path(name).unlink()
 
-        self._current = self._name.of(rows[-1]) if rows else self._name.fixed
+        self._current = names[len(rows) - 1] if rows else self._name.fixed
         self._body = bytearray(self._separator.join(map(encode, rows)))
         self._written = None
         self._write(sync=False)
 
     def append(self, row: Row) -> None:
-        name = self._name.of(row)
+        name = self._name.of(row, self._current)
         if name != self._current:
             self._write(sync=False)
             self._current, self._written = name, None

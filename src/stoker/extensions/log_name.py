@@ -33,12 +33,15 @@ class LogName:
         self._glob = "*/" * sum(text.count("/") for text, _, _, _ in pieces) + "*"
         self.fixed = None if any(field for _, field, _, _ in pieces) else self.template.format()
 
-    def of(self, row: Row) -> str:
+    def of(self, row: Row, previous: str | None) -> str:
+        """A row that lacks a key of the template goes where the `previous` one went."""
         if self.fixed is not None:
             return self.fixed
         try:
             return self.template.format_map(row)
         except KeyError as error:
+            if previous is not None:
+                return previous
             raise ValueError(
                 f"log_name= is {self.template!r}, but the row has no {error}. It has {list(row)}."
             ) from None

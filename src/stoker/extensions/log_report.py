@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -73,7 +74,8 @@ class LogReport(Extension):
         self._outlets.attach(engine)
         engine.listen(self._window.add, self._keys.patterns)
         engine.register_events(self.ROW_LOGGED)
-        first, last = math.inf, -math.inf
+        # Last but for those that may raise at the very end: the row must not depend on them.
+        first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
         engine.add_event_handler(Events.STARTED, self._open)
         engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
@@ -155,7 +157,7 @@ class LogReport(Extension):
             self._file.start(self.log, dropped)
         self._outlets.start(self.log)
 
-    def _write_row(self, engine: Engine) -> None:
+    def _write_row(self, engine: Engine, is_extra: bool = False) -> None:
         self._open(engine)
         state, media = engine.state, self._window.media
         row: Row = self._window.means()
@@ -165,10 +167,7 @@ class LogReport(Extension):
         row["epoch"], row["iteration"] = state.epoch, state.iteration
         row["elapsed_time"] = self._elapsed_time()
         if self._postprocess is not None:
-            original = list(row.items())
-            result = self._postprocess(row)
-            returned_instead = isinstance(result, Mapping) and list(row.items()) == original
-            row = plain_row(result if isinstance(result, Mapping) and returned_instead else row)
+            row = plain_row(_edited(row, self._postprocess, is_extra))
         self.log.append(row)
         self._window.clear()
         self._logged_until = state.iteration
@@ -198,7 +197,7 @@ class LogReport(Extension):
             return  # COMPLETED follows, and its handlers may report more.
         reported = self._window.means() or self._window.media
         if reported or engine.state.iteration > self._logged_until:
-            self._write_row(engine)
+            self._write_row(engine, is_extra=True)
         if engine.state.iteration and not writer_never_ran(engine):
             self._check_keys(engine, final=True)
             self._outlets.check_keys()
@@ -209,7 +208,7 @@ class LogReport(Extension):
             logged = {key for row in self.log[-100:] for key in row}
             self._unconfirmed = Keys(self._unconfirmed).unmatched(logged)
         for key in list(self._unconfirmed):
-            if final or outlook(engine, key) is Outlook.MISSING:
+            if final or outlook(engine, key) in (Outlook.MISSING, Outlook.SUSPECT):
                 self._unconfirmed.remove(key)
                 warn(f"LogReport(keys=...): {not_reported(engine, key)}")
 
@@ -219,3 +218,17 @@ class LogReport(Extension):
                 self._file.flush()
         finally:
             self._outlets.flush()
+
+
+def _edited(row: Row, postprocess: Callable[[Row], object], is_extra: bool) -> Mapping[str, Any]:
+    original = list(row.items())
+    try:
+        result = postprocess(row)
+    except KeyError as error:
+        # The user's trigger did not ask for this row, which may well lack an evaluation.
+        if not is_extra:
+            raise
+        warn(f"postprocess looked for {error}, which the run's last row lacks. It is logged as is.")
+        return row
+    # One that builds a new row, and leaves its argument alone, means that row.
+    return result if isinstance(result, Mapping) and list(row.items()) == original else row

@@ -1,11 +1,12 @@
 """Judges whether a key that has not been reported may still come.
 
 Only the end of the run can prove that it will not, since any handler may hold an `if`. Waiting for
-that would waste the run, so a key counts as missing once every handler has had its turn and either
-no handler of the user's could be hiding it, or it looks like a slip for a key that did come.
+that would waste the run. So once every handler has had its turn, a key counts as missing if it
+looks like a slip, if an evaluation of that name lacked it, or if the user has no handlers.
 """
 
-from difflib import get_close_matches
+import re
+from difflib import SequenceMatcher
 from enum import Enum, auto
 
 from stoker.engine.dispatcher import Attached
@@ -25,40 +26,52 @@ _ENDINGS = (Events.TERMINATE, Events.INTERRUPT, Events.EXCEPTION_RAISED)
 
 
 class Outlook(Enum):
+    PROMISED = auto()
+    """An evaluation of that name, or its like, has yet to run."""
     TOO_EARLY = auto()
-    DOUBTFUL = auto()
+    """Something that could report it has yet to run."""
+    POSSIBLE = auto()
+    """Everything has run, but a handler of the user's could still report it."""
+    SUSPECT = auto()
+    """It looks like a slip, but something has yet to run."""
     MISSING = auto()
 
 
 def outlook(engine: Engine, key: str) -> Outlook:
-    reporters = [h for h in engine.handlers() if _may_report(h)]
-    if any(not h.has_run and h.event in _RECURRING for h in reporters):
-        return Outlook.TOO_EARLY
-    is_a_slip = any(_is_a_slip_for(key, other) for other in engine.reported_keys)
-    if is_a_slip or all(map(_is_built_in, reporters)):
+    handlers = [h for h in engine.handlers() if h.event not in _ENDINGS]
+    users = [h for h in handlers if not _is_built_in(h)]
+    writers = [h for h in handlers if _is_built_in(h) and h.priority == Priority.WRITER]
+    owners = [h for h in writers if key.startswith(f"{getattr(h.handler, 'name', '')}/")]
+    if not all(h.has_run for h in owners):
+        return Outlook.PROMISED
+
+    is_a_slip = key in engine.state.metrics or any(
+        _resembles(key, other) for other in engine.reported_keys
+    )
+    awaited = users if owners else users + writers
+    if any(not h.has_run and h.event in _RECURRING for h in awaited):
+        return Outlook.SUSPECT if is_a_slip else Outlook.TOO_EARLY
+    if is_a_slip or owners:
         return Outlook.MISSING
-    return Outlook.DOUBTFUL
+    # The step has had its turn when it has seen all the data.
+    if engine.state.epoch <= 1 and engine.last_event_name != Events.EPOCH_COMPLETED:
+        return Outlook.TOO_EARLY
+    return Outlook.POSSIBLE if users else Outlook.MISSING
 
 
 def writer_never_ran(engine: Engine) -> bool:
     """Whether the run was too short for an evaluation, or its like, to come due."""
-    return any(
-        not h.has_run and h.priority >= Priority.WRITER and _may_report(h)
-        for h in engine.handlers()
-    )
+    writers = [h for h in engine.handlers() if h.priority == Priority.WRITER]
+    return any(not h.has_run and h.event in _RECURRING for h in writers)
 
 
 def not_reported(engine: Engine, key: str) -> str:
     keys = engine.reported_keys
-    if not keys:
-        return f'{key!r} has not been reported, nor has any other key. Return {{"loss": loss}}.'
-    return f"{key!r} has not been reported. These keys have: {keys}.{suggestion(key, keys)}"
-
-
-def _may_report(attached: Attached) -> bool:
-    if attached.event in _ENDINGS:
-        return False
-    return not _is_built_in(attached) or attached.priority == Priority.WRITER
+    if key in engine.state.metrics:
+        fix = f" It is only in state.metrics: pass it to report({{{key!r}: ...}}) in a handler."
+    else:
+        fix = suggestion(key, keys) if keys else ' Return {"loss": loss} from the step.'
+    return f"{key!r} has not been reported. These keys have: {keys}.{fix}"
 
 
 def _is_built_in(attached: Attached) -> bool:
@@ -66,11 +79,15 @@ def _is_built_in(attached: Attached) -> bool:
     return type(owner).__module__.startswith("stoker.")
 
 
-def _is_a_slip_for(key: str, other: str) -> bool:
-    prefix, other_prefix = key.rpartition("/")[0], other.rpartition("/")[0]
-    if prefix and other_prefix:  # "val/acc" or "validation/loss" beside "val/loss".
-        same_group = prefix.startswith(other_prefix) or other_prefix.startswith(prefix)
-        return same_group or bool(get_close_matches(key, [other], cutoff=0.8))
-    if other in key:  # "val/loss" and "loss_2" are further keys beside "loss".
+def _resembles(key: str, other: str) -> bool:
+    """Whether `key` looks like a slip for `other`, and not like a further key beside it."""
+    if re.sub(r"\d+", "", key) == re.sub(r"\d+", "", other):  # top1 and top5
         return False
-    return other.endswith(f"/{key}") or bool(get_close_matches(key, [other], cutoff=0.8))
+    (group, _, name), (other_group, _, other_name) = key.rpartition("/"), other.rpartition("/")
+    if name == other_name and other_group:  # "accuracy" or "validation/loss" for "val/..."
+        first, other_first = key.split("/")[0], other.split("/")[0]
+        return not group or first in other_first or other_first in first
+    if group == other_group:  # "acc" for "accuracy", but "loss_ema" is new beside "loss"
+        abbreviated = other_name.startswith(name) and other_name[len(name) :].isalpha()
+        return abbreviated or SequenceMatcher(None, name, other_name).ratio() >= 0.75
+    return re.sub(r"[\W_]", "", key).lower() == re.sub(r"[\W_]", "", other).lower()  # "val_loss"

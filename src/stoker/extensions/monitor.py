@@ -10,7 +10,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.triggers import Trigger
 from stoker.events import Events, Priority
-from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
+from stoker.extensions.missing_keys import Outlook, not_reported, outlook
 from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.values import Number
@@ -43,7 +43,7 @@ class Monitor(Extension):
         self._key = key
         self._sign = 1.0 if maximize is None else -1.0
         self._window = Window()
-        self._heard: list[Number] = []
+        self._heard = Window()  # What handlers have reported in the event that is firing.
         self._reset()
 
     def attach(self, engine: Engine) -> None:
@@ -62,12 +62,7 @@ class Monitor(Extension):
         engine.listen(self._hear, siblings, source="handler")
 
     def __call__(self, engine: Engine) -> None:
-        mean = self._window.means().get(self._key)
-        self._window.clear()
-        if mean is None:
-            self._check_key(engine)
-        else:
-            self._look(mean, engine)
+        self._look_at(self._window, engine)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -120,41 +115,49 @@ class Monitor(Extension):
         self._window.clear()
 
     def _hear(self, key: str, value: Number | Media, weight: Number) -> None:
-        if key == self._key and not isinstance(value, Media):
-            self._heard.append(value)
-        if self._heard or not self._looks:
-            # Not now, but at this priority: the order of `extend` must not matter.
+        if key == self._key:
+            self._heard.add(key, value, weight)
+        if key == self._key or not self._looks:
+            # Not now, but at this priority: the order of `extend` must not matter, and a
+            # validation that reports each of its batches is one look.
             self._engine.defer(self._look_at_heard)
 
     def _look_at_heard(self, engine: Engine) -> None:
-        heard, self._heard = self._heard, []
-        for value in heard:
-            self._look(float(value), engine)
-        self._check_key(engine)
+        self._look_at(self._heard, engine)
+
+    def _look_at(self, window: Window, engine: Engine) -> None:
+        mean = window.means().get(self._key)
+        window.clear()
+        if mean is not None:
+            self._look(mean, engine)
+        elif not self._looks and self._key not in engine.reported_keys:
+            self._check_key(engine)
 
     def _check_key(self, engine: Engine) -> None:
-        if self._looks or self._key in engine.reported_keys:
-            return
         verdict = outlook(engine, self._key)
         if verdict is Outlook.MISSING:
             raise ValueError(
                 f"{self.name}: {not_reported(engine, self._key)} If it only comes later in the "
                 "run, say when to start looking: trigger=Events.EPOCH_COMPLETED(after=n)."
             )
-        late = engine.state.epoch >= _EPOCHS_BEFORE_DOUBT
-        if verdict is Outlook.DOUBTFUL and late and not self._warned_of_key:
+        overdue = verdict is Outlook.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_DOUBT
+        if (overdue or verdict is Outlook.SUSPECT) and not self._warned_of_key:
             self._warned_of_key = True
             warn(f"{self.name}: so far {not_reported(engine, self._key)}")
 
     def _end(self, engine: Engine) -> None:
         state = engine.state
-        cut_short = engine.should_terminate and state.iteration != state.max_iters
-        if self._looks or cut_short or not state.iteration:
+        if self._looks or not state.iteration:
             return
-        if self._key in engine.reported_keys or writer_never_ran(engine):
-            warn(
-                f"{self.name} did nothing: the run ended before it had a number for {self._key!r} "
-                'to look at. If epochs are longer than the run, use trigger=(n, "iteration").'
-            )
+        cut_short = engine.should_terminate and state.iteration != state.max_iters
+        verdict = outlook(engine, self._key)
+        if self._key in engine.reported_keys or verdict is Outlook.PROMISED:
+            if not cut_short:
+                warn(
+                    f"{self.name} did nothing: the run ended before it had a number for "
+                    f'{self._key!r}. If epochs outlast the run, use trigger=(n, "iteration").'
+                )
+        elif cut_short and verdict is Outlook.TOO_EARLY:
+            warn(f"{self.name} did nothing: {not_reported(engine, self._key)}")
         else:
             raise ValueError(f"{self.name}: {not_reported(engine, self._key)}")

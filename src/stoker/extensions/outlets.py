@@ -37,8 +37,7 @@ class Outlets:
     """The sinks of one log."""
 
     def __init__(self, to: Callable[[Row], object] | Iterable[Callable[[Row], object]]) -> None:
-        several = isinstance(to, Iterable) and not isinstance(to, str)
-        given: list[Any] = list(to) if isinstance(to, Iterable) and several else [to]
+        given: list[Any] = list(to) if isinstance(to, Iterable) and not callable(to) else [to]
         for sink in given:
             if isinstance(sink, type) and issubclass(sink, Sink):
                 raise TypeError(f"to= holds {describe(sink)}. Create one: {sink.__name__}().")

@@ -1,5 +1,6 @@
 """A last line of the terminal that is drawn over and over, and makes way for other output."""
 
+import logging
 import os
 import sys
 from typing import Any, TextIO
@@ -20,6 +21,7 @@ class StatusLine:
         self.is_nested = isinstance(stream, _Guard)
         for name, guard in self._guards.items():
             setattr(sys, name, guard)
+            _redirect_logging(guard.stream, guard)
 
     def show(self, text: str) -> None:
         self._text = text
@@ -32,10 +34,11 @@ class StatusLine:
         for name, guard in self._guards.items():
             if getattr(sys, name) is guard:
                 setattr(sys, name, guard.stream)
+            _redirect_logging(guard, guard.stream)
         self._erase()
         if keep:
             self._put(("" if self._line_is_free else "\n") + self._text + "\n")
-        self._process = -1  # A logging handler may have kept one of the guards.
+        self._process = -1  # Somebody may have kept one of the guards.
 
     def make_way(self, stream: TextIO, text: str) -> int:
         if not text or os.getpid() != self._process:  # Loader workers inherit the guards.
@@ -56,6 +59,14 @@ class StatusLine:
     def _put(self, text: str) -> None:
         self._stream.write(text)
         self._stream.flush()
+
+
+def _redirect_logging(old: Any, new: Any) -> None:
+    """A logging handler holds the stream that it was made with, whatever `sys` has now."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.setStream(new)
 
 
 class _Guard:

@@ -51,7 +51,9 @@ class Reports:
 
     def __init__(self, state: Any) -> None:
         self.place: Place = "step"
+        self.batch_weight: float | None = None  # If the loop has measured this batch already.
         self.epoch = Window()
+        self.epoch_is_over = False
         self.routes = Routes()
         self._state = state
         self._published = Published(state)
@@ -69,8 +71,14 @@ class Reports:
         self.routes.forget()
         self.routes.seen.clear()
         self._reported_at.clear()
+        self.epoch_is_over = False
+
+    def start_epoch(self) -> None:
+        self.epoch.clear()
+        self.epoch_is_over = False
 
     def publish_means(self) -> None:
+        self.epoch_is_over = True
         self._published.put_means(self.epoch.means())
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
@@ -82,14 +90,18 @@ class Reports:
             )
         if weight is not None:
             weight = checked_weight(weight)
+        elif self.place == "outside":
+            weight = 1.0
         else:
-            weight = 1.0 if self.place == "outside" else default_weight(self._state.batch)
+            weight = self.batch_weight or default_weight(self._state.batch)
         source: Source = "handler"
         if self.place == "step":
             source = "step"
             for key in values:
                 self._reported_at[key] = self._state.iteration
         self._send(values, weight, source, True)
+        if self.epoch_is_over:  # What the handlers of its end add is part of the epoch's means.
+            self.publish_means()
 
     def add_output(self, output: Any) -> None:
         """Take the numbers and media in what the step returned, and pass over the rest."""
@@ -99,7 +111,7 @@ class Reports:
             output = {"loss": output}
         if self._reported_at:
             output = self._not_yet_reported(output)
-        self._send(output, default_weight(self._state.batch), "step", False)
+        self._send(output, self.batch_weight or default_weight(self._state.batch), "step", False)
 
     def _send(
         self, values: Mapping[Any, Any], weight: Number, source: Source, strict: bool

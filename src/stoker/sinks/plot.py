@@ -133,12 +133,15 @@ def _draw(axes: "Axes", quantity: str, curves: dict[str, Curve], colours: dict[s
         marker = "." if len(curve.x) <= _MOST_MARKERS else ""
         lines += axes.plot(curve.x, curve.y, color=colour, marker=marker, linewidth=1.4)
     labels = [printable(key) for key in curves]
-    # A fixed corner for long curves: finding the best one reads every point.
-    short = all(len(curve.x) <= 1000 for curve in curves.values())
+    # Above the panel, where it hides no curve.
     axes.legend(
         lines[:_MOST_IN_LEGEND],
         labels[:_MOST_IN_LEGEND],
-        loc="best" if short else "upper right",
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=max(1, min(3, 45 // (max(map(len, labels)) + 6))),
+        borderaxespad=0,
+        frameon=False,
         fontsize="small",
     )
     if all(isinstance(at, int) for curve in curves.values() for at in curve.x):
