@@ -388,11 +388,11 @@ def test_a_reader_never_sees_a_torn_array_even_after_kill_9(tmp_path):
 
 
 FULL_DISK = """
-import resource, signal, sys
+import resource, sys
 from stoker import Engine
 from stoker.extensions import LogReport
 
-trainer, log = Engine(lambda i: i, out=sys.argv[1]), LogReport(log_name=sys.argv[2])
+trainer, log = Engine(lambda i: i, out=sys.argv[1]), LogReport()
 trainer.extend(log)
 trainer.run([0], max_epochs=3)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -401,7 +401,7 @@ trainer.run([0], max_epochs=100)
 
 
 def test_a_write_that_fails_is_raised_and_leaves_a_whole_log(tmp_path):
-    command = [sys.executable, "-c", FULL_DISK, tmp_path, "log"]
+    command = [sys.executable, "-c", FULL_DISK, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "File too large" in result.stderr
     assert len(read_rows(tmp_path / "log")) >= 3
@@ -477,3 +477,17 @@ def test_a_key_from_a_final_evaluation_is_not_warned_about():
     log = logged(trainer, keys=["loss", "test/loss"])
     trainer.run([1], max_epochs=2)
     assert column(log.log, "test/loss") == [None, None, 5]
+
+
+def test_json_lines_can_be_followed_through_one_open_file(tmp_path):
+    trainer, readers = echo(out=tmp_path), []
+    log = logged(trainer, log_name="log.jsonl")
+
+    @trainer.on(Events.EPOCH_COMPLETED(priority=0))
+    def follow():
+        log.state_dict()
+        readers[:] = readers or [(tmp_path / "log.jsonl").open()]
+
+    trainer.run([1], max_epochs=3)
+    with readers[0] as reader:
+        assert len(reader.readlines()) == 3

@@ -1,5 +1,7 @@
 """Keeps the log's file in step with its rows, at a cost that is linear in their number."""
 
+import os
+
 from stoker.engine.folder import RunFolder
 from stoker.extensions.budget import Budget
 from stoker.extensions.log_name import LogName
@@ -73,9 +75,13 @@ class LogFile:
         if self._current is None or up_to_date:
             return
         written, self._written = self._written, None  # After a failure, start from the top.
-        if self._as_lines and written and not sync:
+        if self._as_lines and written:
             with open(self._folder.path(self._current), "ab") as file:
-                file.write(self._body[written + len(self._separator) :] + b"\n")
+                if written < len(self._body):
+                    file.write(self._body[written + len(self._separator) :] + b"\n")
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
         else:
             with self._folder.write(self._current, sync=sync) as file:
                 if self._as_lines:
