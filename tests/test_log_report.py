@@ -374,7 +374,9 @@ def test_a_reader_never_sees_a_torn_array_even_after_kill_9(tmp_path):
         try:
             while writer.poll() is None and not (tmp_path / "log").exists():
                 time.sleep(0.01)
-            for _ in range(200):
+            for freeze in range(20_000):
+                if freeze >= 200 and len(sizes) > 1:
+                    break
                 # Frozen at a random moment, the folder is as a kill there would leave it.
                 time.sleep(rng.uniform(0, 0.002))
                 writer.send_signal(signal.SIGSTOP)
