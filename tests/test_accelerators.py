@@ -83,6 +83,19 @@ def test_reads_happen_only_at_rows_and_give_the_same_rows_as_on_the_cpu():
     assert column(rows, "empty") == [2.0] * 4
 
 
+def test_a_report_at_the_epochs_end_reads_no_other_key_back():
+    trainer, reads = Engine(lambda batch: Remote.of(1.0)), []
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def score():
+        before = Remote.reads
+        report({"score": 2})
+        reads.append(Remote.reads - before)
+
+    assert trainer.run([0]).metrics == {"loss": 1, "score": 2}
+    assert reads == [0]
+
+
 def test_a_float64_value_on_an_accelerator_counts_as_it_was_when_reported():
     total = Remote.of(0.0, torch.float64)
     assert Engine(lambda batch: total.add_(1)).run(range(3)).metrics == {"loss": 2.0}

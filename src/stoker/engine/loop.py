@@ -104,7 +104,7 @@ class Loop(Dispatcher):
     def _start_epoch(self, finishes_epoch: bool) -> Pausable:
         state, self._epoch_started_at = self.state, time.perf_counter()
         state.epoch += 1
-        self._reports.start_epoch()
+        self._reports.epoch.clear()
         set_epoch(state.dataloader, state.epoch - 1)
         if self._signal(self._channels[Events.EPOCH_STARTED]):
             yield from self._obey()
@@ -123,19 +123,17 @@ class Loop(Dispatcher):
             self._fire(self._channels[Events.TERMINATE_SINGLE_EPOCH], self._position)
             self._feed.close()
         except _EndOfRun:
-            self._reports.publish_means()
-            self._fire_waiting_triggers("epoch", "iteration", "second")
-            self._reports.epoch_is_over = False
+            with self._reports.ending_epoch():
+                self._fire_waiting_triggers("epoch", "iteration", "second")
             raise
         except Exception as error:
             if not self._offer(error):
                 raise
-        self._reports.publish_means()
         skipped = self.should_terminate_single_epoch == "skip_epoch_completed"
-        if skipped:
-            self._fire_waiting_triggers("iteration", "second")
-        self._complete(Events.EPOCH_COMPLETED, self._epoch_started_at, not skipped)
-        self._reports.epoch_is_over = False
+        with self._reports.ending_epoch():
+            if skipped:
+                self._fire_waiting_triggers("iteration", "second")
+            self._complete(Events.EPOCH_COMPLETED, self._epoch_started_at, not skipped)
         self.should_terminate_single_epoch = self._ends_epoch = False
         self.logger.info("Epoch %d took %.3f s.", state.epoch, state.times["EPOCH_COMPLETED"])
         yield from self._obey()

@@ -1,6 +1,7 @@
 """`report`, and the part of an engine that receives it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -53,8 +54,8 @@ class Reports:
         self.place: Place = "step"
         self.batch_weight: float | None = None  # If the loop has measured this batch already.
         self.epoch = Window()
-        self.epoch_is_over = False
         self.routes = Routes()
+        self._epoch_is_ending = False
         self._state = state
         self._published = Published(state)
         self._reported_at: dict[str, int] = {}
@@ -71,15 +72,16 @@ class Reports:
         self.routes.forget()
         self.routes.seen.clear()
         self._reported_at.clear()
-        self.epoch_is_over = False
 
-    def start_epoch(self) -> None:
-        self.epoch.clear()
-        self.epoch_is_over = False
-
-    def publish_means(self) -> None:
-        self.epoch_is_over = True
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        """Publish the epoch's means, and keep them up to date while its last handlers run."""
         self._published.put_means(self.epoch.means())
+        self._epoch_is_ending = True
+        try:
+            yield
+        finally:
+            self._epoch_is_ending = False
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         """Take the arguments of `report`."""
@@ -100,8 +102,10 @@ class Reports:
             for key in values:
                 self._reported_at[key] = self._state.iteration
         self._send(values, weight, source, True)
-        if self.epoch_is_over:  # What the handlers of its end add is part of the epoch's means.
-            self.publish_means()
+        if self._epoch_is_ending:
+            for key in values:
+                if (mean := self.epoch._sum_of(key).mean()) is not None:
+                    self._published.put_latest(key, mean, weight)
 
     def add_output(self, output: Any) -> None:
         """Take the numbers and media in what the step returned, and pass over the rest."""

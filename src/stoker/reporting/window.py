@@ -35,6 +35,13 @@ class Sum:
             self.first = value
             self.first_weight += weight
 
+    def mean(self) -> float | None:
+        """None if nothing with a weight has been added."""
+        weight = float(self.weight)
+        if not weight:
+            return None
+        return self.first if weight == self.first_weight else float(self.total) / weight
+
 
 class Window:
     """Collects reports until it is cleared. Its memory does not grow with their number.
@@ -63,9 +70,8 @@ class Window:
         """The mean of each key. `read_back=False` leaves out those that are on an accelerator."""
         means = {}
         for key, entry in self._sums.items():
-            if (read_back or isinstance(entry.total, float)) and (weight := float(entry.weight)):
-                is_constant = weight == entry.first_weight
-                means[key] = entry.first if is_constant else float(entry.total) / weight
+            if (read_back or isinstance(entry.total, float)) and (mean := entry.mean()) is not None:
+                means[key] = mean
         return means
 
     def clear(self) -> None:
