@@ -1,18 +1,26 @@
-"""Stoker: a training engine for PyTorch. You write the step; it runs the loop."""
+"""Stoker: a training engine for PyTorch. You write the step; it runs the loop.
 
-from stoker import data, distributed, extensions, media, rnn, sinks, solvers
-from stoker.checkpointing.loading import load_checkpoint
-from stoker.engine.dispatcher import RemovableEventHandle
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.live import live
-from stoker.engine.state import State
-from stoker.events import EventEnum, Events, Priority
-from stoker.extensions.log_reader import read_log
-from stoker.reporting.reports import report
-from stoker.reporting.window import Window
-from stoker.supervised.evaluator import create_supervised_evaluator
-from stoker.supervised.trainer import create_supervised_trainer
+Each name is imported when it is first used. So reading a log needs no torch, and a failure to
+import `stoker.rnn` or `stoker.solvers` affects nothing else.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stoker import data, distributed, extensions, media, rnn, sinks, solvers
+    from stoker.checkpointing.loading import load_checkpoint
+    from stoker.engine.dispatcher import RemovableEventHandle
+    from stoker.engine.engine import Engine
+    from stoker.engine.extension import Extension
+    from stoker.engine.live import live
+    from stoker.engine.state import State
+    from stoker.events import EventEnum, Events, Priority
+    from stoker.extensions.log_reader import read_log
+    from stoker.reporting.reports import report
+    from stoker.reporting.window import Window
+    from stoker.supervised.evaluator import create_supervised_evaluator
+    from stoker.supervised.trainer import create_supervised_trainer
 
 __all__ = [
     "Engine",
@@ -37,3 +45,33 @@ __all__ = [
     "sinks",
     "solvers",
 ]
+
+_DEFINED_IN = {
+    "Engine": "engine.engine",
+    "EventEnum": "events",
+    "Events": "events",
+    "Extension": "engine.extension",
+    "Priority": "events",
+    "RemovableEventHandle": "engine.dispatcher",
+    "State": "engine.state",
+    "Window": "reporting.window",
+    "create_supervised_evaluator": "supervised.evaluator",
+    "create_supervised_trainer": "supervised.trainer",
+    "live": "engine.live",
+    "load_checkpoint": "checkpointing.loading",
+    "read_log": "extensions.log_reader",
+    "report": "reporting.reports",
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for valid.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        module = import_module(f"stoker.{_DEFINED_IN.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _DEFINED_IN else module
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

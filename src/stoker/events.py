@@ -7,9 +7,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, IntEnum
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeGuard
 
+from stoker.arguments import whole_number
 from stoker.messages import describe, name_of
 
 Filter = Callable[[Any, int], object]
@@ -210,23 +211,17 @@ def split_events(events: Any) -> list[Any]:
     return list(events) if joined and not isinstance(events, type | dict) else [events]
 
 
-def _whole(name: str, value: object, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name}= takes whole numbers from {least} up, not {describe(value)}.")
-    return int(value)
-
-
 def _periodic(every: int | None, before: int | None, after: int | None) -> Filter | None:
-    step = 1 if every is None else _whole("every", every, 1)
+    step = 1 if every is None else whole_number("every", every, 1)
     if before is None and after is None:
         return None if step == 1 else Periodic(step)
-    first = 1 if after is None else _whole("after", after, 0) + 1
-    return Periodic(step, first, math.inf if before is None else _whole("before", before, 0))
+    first = 1 if after is None else whole_number("after", after, 0) + 1
+    return Periodic(step, first, math.inf if before is None else whole_number("before", before, 0))
 
 
 def _listed(once: int | Sequence[int]) -> Filter:
     counts = once if isinstance(once, Sequence) and once else [once]
-    return Listed([_whole("once", count, 1) for count in counts])
+    return Listed([whole_number("once", count, 1) for count in counts])
 
 
 def _checked(event_filter: Filter) -> Filter:

@@ -10,13 +10,13 @@ tensor([1, 2, 3])
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.arguments import whole_number
 from stoker.messages import describe, warn
 from stoker.pixels import LAYOUTS, Pixels, in_plain_colours, png, readings, render
 
@@ -110,11 +110,9 @@ class Image(_Array):
                 f"Image takes 2 to 4 dimensions, not {describe(self.value)}. "
                 "Reshape it to its height and width."
             )
-        if columns is not None and not (isinstance(columns, Integral) and columns > 0):
-            raise ValueError(f"columns= is {describe(columns)}, not a whole number from 1 up.")
         self._layout = _layout_of(tuple(self.value.shape), layout)
         self._value_range = None if value_range is None else _black_and_white(value_range)
-        self._columns = None if columns is None else int(columns)
+        self._columns = None if columns is None else whole_number("columns", columns, 1)
 
     def _copied(self, x: Any) -> torch.Tensor:
         return super()._copied(in_plain_colours(x))

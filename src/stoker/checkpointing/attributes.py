@@ -13,7 +13,7 @@ from stoker.distributed.sharding import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.state import State
 from stoker.messages import warn
-from stoker.randomness import Generator, generator_state, set_generator_state
+from stoker.rng import Generator, generator_state, set_generator_state
 
 _ENGINES_OWN = {*vars(State()), "event_to_attr"} - {"seed"}
 _LARGEST_COPY = 2**24

@@ -13,7 +13,8 @@ from stoker.checkpointing.position import Position, Status
 from stoker.checkpointing.roster import plain_handlers
 from stoker.distributed.group import Group, Solo
 from stoker.engine.engine import Engine
-from stoker.randomness import preserved_streams
+from stoker.rng import fork_rng
+from stoker.storage import checkpoints
 
 Vet = Callable[[Engine, Mapping[str, torch.Tensor]], None]
 """Is shown the parameters, and may raise to keep them from being saved."""
@@ -45,7 +46,7 @@ class Run:
 
         def gather_own() -> None:
             data = self.journal.save(is_replaced=state.dataloader is not self.given_data)
-            with preserved_streams():
+            with fork_rng():
                 objects, rest = self.objects.save(engine, spent)
             vet(engine, parameters)
             loop = self.position.save(engine, may_end)
@@ -64,8 +65,8 @@ class Run:
             "own": replicas.own_pieces(objects, self.group),
             "ddp": wrappers,
         }
-        files = {store.OBJECTS: {"objects": objects}} if self.group.rank == 0 else {}
-        files[store.rank_file(self.group.rank)] = rank
+        files = {checkpoints.OBJECTS: {"objects": objects}} if self.group.rank == 0 else {}
+        files[checkpoints.rank_file(self.group.rank)] = rank
         summary = {"status": status, "epoch": int(state.epoch), "iteration": int(state.iteration)}
         return store.Contents({**summary, "ranks": self.group.size}, files, tensors)
 

@@ -16,7 +16,7 @@ from stoker.data.parts import is_read_once, length_of
 from stoker.data.seeded import Stream
 from stoker.data.workers import start_pass
 from stoker.engine.engine import Engine
-from stoker.randomness import Generator
+from stoker.rng import Generator
 
 _WIDEST_GAP = 512
 WITNESSES_OF_WORKERS = 8

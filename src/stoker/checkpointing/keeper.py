@@ -21,6 +21,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.keeper import Departure
 from stoker.events import Events
 from stoker.messages import say
+from stoker.storage import checkpoints
 
 
 class Keeper:
@@ -146,7 +147,7 @@ class Keeper:
             raise NotADirectoryError(
                 f"{folder} is a file, where Checkpoint keeps a folder. Move it."
             )
-        newest = next((stored.path.name for stored in store.stored_in(folder)), None)
+        newest = next((stored.path.name for stored in checkpoints.stored_in(folder)), None)
         newest = group.gather("the newest checkpoint", newest)[0]
         is_paused = engine._running is not None
         if is_paused and newest != self._newest:
@@ -186,17 +187,17 @@ class Keeper:
         )
 
     def _farewell(self, engine: Engine) -> str:
-        stored = store.stored_in(_folder(engine))
+        stored = checkpoints.stored_in(_folder(engine))
         if not stored:
             return "Stopped before the first checkpoint."
-        path = f"{engine.out}/{store.FOLDER}/{stored[0].path.name}"
+        path = f"{engine.out}/{checkpoints.FOLDER}/{stored[0].path.name}"
         if self._is_saved and stored[0].iteration == engine.state.iteration:
             return f"Saved iteration {stored[0].iteration} in {path}. Run again to continue."
         return f"Stopped without saving. Run again to continue from {path}."
 
 
 def _folder(engine: Engine) -> Path:
-    return engine.files.path(store.FOLDER)
+    return engine.files.path(checkpoints.FOLDER)
 
 
 def _must_wait(engine: Engine) -> bool:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpointing import sharded
-from stoker.checkpointing.files import MANIFEST, Damaged, check, read_part
+from stoker.checkpointing.files import read_part
 from stoker.checkpointing.plain import decode
-from stoker.checkpointing.store import FOLDER, OBJECTS, newest_whole
 from stoker.messages import describe
+from stoker.storage.checkpoints import FOLDER, OBJECTS, newest_whole
+from stoker.storage.manifest import MANIFEST, Damaged, check
 
 
 def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:

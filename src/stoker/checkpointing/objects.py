@@ -17,7 +17,7 @@ from stoker.checkpointing.sources import Sources
 from stoker.distributed.sharding import held_gradients, reshard, set_held_gradients, sharded_modules
 from stoker.engine.engine import Engine
 from stoker.messages import warn
-from stoker.randomness import Generator, generator_state, set_generator_state
+from stoker.rng import Generator, generator_state, set_generator_state
 
 
 class Saved(NamedTuple):

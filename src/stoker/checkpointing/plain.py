@@ -18,7 +18,7 @@ from torch.serialization import get_safe_globals
 
 from stoker.distributed.sharding import is_sharded
 from stoker.engine.state import Unstarted
-from stoker.randomness import has_device
+from stoker.rng import has_device
 
 _ATOMS = frozenset([int, float, bool, str, type(None), complex, torch.dtype, torch.device])
 _MAPPINGS = (dict, OrderedDict, Counter)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from stoker.checkpointing import replicas, sharded, store
+from stoker.checkpointing import replicas, sharded
 from stoker.checkpointing.contents import Run, machine
 from stoker.checkpointing.files import read_part
 from stoker.checkpointing.objects import Saved
@@ -16,8 +16,9 @@ from stoker.checkpointing.roster import is_built_in, plain_handlers
 from stoker.engine.engine import Engine
 from stoker.events import Events
 from stoker.messages import say, warn
-from stoker.randomness import has_device, preserved_streams, set_global_streams
 from stoker.reporting.reports import receiver
+from stoker.rng import fork_rng, has_device, set_global_rng_state
+from stoker.storage import checkpoints
 
 
 class Resume:
@@ -29,17 +30,17 @@ class Resume:
 
     def __init__(self, engine: Engine, run: Run, in_memory: str | None) -> None:
         self._run, group = run, run.group
-        folder = engine.files.path(store.FOLDER)
+        folder = engine.files.path(checkpoints.FOLDER)
 
-        def choose() -> tuple[str, store.Found] | None:
-            if group.rank or (found := store.newest_whole(folder)) is None:
+        def choose() -> tuple[str, checkpoints.Found] | None:
+            if group.rank or (found := checkpoints.newest_whole(folder)) is None:
                 return None
             state, manifest = engine.state, found.manifest
             limit, reached = state.max_epochs or 0, manifest["epoch"]
             if state.max_iters is not None:
                 limit, reached = state.max_iters, manifest["iteration"]
             extends = limit > reached and found.path.name != in_memory
-            return found.path.name, store.before_ending(found) if extends else found
+            return found.path.name, checkpoints.before_ending(found) if extends else found
 
         chosen = group.attempt("the newest checkpoint", choose)[0]
         assert chosen is not None
@@ -51,7 +52,9 @@ class Resume:
         self._ranks: int = found.manifest["ranks"]
         # With another number of ranks, all go by the first one's file.
         self._borrows = self._ranks != group.size and group.rank > 0
-        self._saved = read_part(self.path / store.rank_file(0 if self._borrows else group.rank))
+        self._saved = read_part(
+            self.path / checkpoints.rank_file(0 if self._borrows else group.rank)
+        )
         self._pairs: list[Saved] = []
 
     def load(self, engine: Engine) -> bool:
@@ -67,7 +70,7 @@ class Resume:
         if not self._is_in_memory:
             self._run.group.attempt("a resume", lambda: self._load_objects(engine, goes_on))
         if engine.files.is_writer:
-            store.retire(self._damaged)
+            checkpoints.retire(self._damaged)
             if not (goes_on and self._is_in_memory):
                 say(self._news(engine, goes_on))
         return goes_on
@@ -79,7 +82,7 @@ class Resume:
         will_mend = _has_own_start(engine)
         with ExitStack() as afterwards:
             if self._is_in_memory or self._borrows:
-                afterwards.enter_context(preserved_streams())
+                afterwards.enter_context(fork_rng())
             with _muted(engine):
                 yield
             run.position.load_counters(engine, loop)
@@ -100,7 +103,7 @@ class Resume:
             if engine.state.epoch_length is None and not loop["in_epoch"]:
                 engine._feed.close()  # Or the ended pass would be measured.
             if not self._is_in_memory:
-                with preserved_streams():
+                with fork_rng():
                     run.objects.mend(self._pairs, with_weights=will_mend)
                 run.position.load_values(engine, loop)
                 for name, wrapper in run.wrappers.items():
@@ -122,7 +125,7 @@ class Resume:
             )
 
     def _load_objects(self, engine: Engine, goes_on: bool) -> None:
-        objects, states = self._run.objects, read_part(self.path / store.OBJECTS)["objects"]
+        objects, states = self._run.objects, read_part(self.path / checkpoints.OBJECTS)["objects"]
         replicas.put_own_pieces(states, self._saved["own"])
         states, self._saved = sharded.put_back(
             [states, self._saved], self.path, objects.parameters()
@@ -131,10 +134,10 @@ class Resume:
         objects.load(self._pairs, self.path, will_mend=goes_on and _has_own_start(engine))
         self._run.position.load_values(engine, self._saved["loop"])
         if not goes_on and not self._borrows:  # For whatever the script does next.
-            set_global_streams(decode(self._saved["data"]["now"]["streams"]))
+            set_global_rng_state(decode(self._saved["data"]["now"]["streams"]))
 
     def _news(self, engine: Engine, goes_on: bool) -> str:
-        state, shown = engine.state, f"{engine.out}/{store.FOLDER}"
+        state, shown = engine.state, f"{engine.out}/{checkpoints.FOLDER}"
         where = f"epoch {state.epoch}, iteration {state.iteration}"
         afresh = f"To start afresh, delete {shown} or choose another folder."
         if goes_on:

@@ -13,7 +13,7 @@ from stoker.data.parts import parts_of
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.messages import describe, name_of
-from stoker.randomness import Generator
+from stoker.rng import Generator
 
 
 class Attendee(NamedTuple):

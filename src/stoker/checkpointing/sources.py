@@ -17,12 +17,12 @@ from stoker.checkpointing.roster import is_stateful
 from stoker.data.parts import epoch_attributes, named_parts
 from stoker.engine.engine import Engine
 from stoker.engine.feed import END
-from stoker.randomness import (
+from stoker.rng import (
     Generator,
     generator_state,
-    global_streams,
+    global_rng_state,
     set_generator_state,
-    set_global_streams,
+    set_global_rng_state,
 )
 
 Snapshot = dict[str, Any]
@@ -82,10 +82,10 @@ class Sources:
                 set_generator_state(generator, decode(states[path]))
 
     def streams(self) -> dict[str, Any]:
-        return {"streams": encode(global_streams()), "generators": self.own_streams()}
+        return {"streams": encode(global_rng_state()), "generators": self.own_streams()}
 
     def set_streams(self, snapshot: Snapshot) -> None:
-        set_global_streams(decode(snapshot["streams"]))
+        set_global_rng_state(decode(snapshot["streams"]))
         self.set_own_streams(snapshot["generators"])
 
     def scalars(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.checkpointing import store
 from stoker.checkpointing.plain import like, map_tensors
 from stoker.distributed.group import Group, Solo
+from stoker.storage import checkpoints
 
 
 class Writer:
@@ -33,7 +34,7 @@ class Writer:
         """Returns its name. Without `on_failure` the write is waited for, so nothing is copied."""
         self.wait()
         self._abandoned.clear()
-        name = store.next_name(folder, contents.summary["iteration"])
+        name = checkpoints.next_name(folder, contents.summary["iteration"])
         path: Path = folder / group.gather("a checkpoint's name", name)[0]
         if on_failure is None or not self._background:
             self._write(path, contents, group)
@@ -70,7 +71,7 @@ class Writer:
     def _write(self, path: Path, contents: store.Contents, group: Group | Solo) -> None:
         store.add(path, contents, group, self._abandoned)
         if group.rank == 0:
-            store.prune(path.parent, self._keep)
+            checkpoints.prune(path.parent, self._keep)
 
 
 class _Buffers:

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpointing.files import MANIFEST, Damaged, check, read_manifest
-from stoker.checkpointing.store import FOLDER, stored_in
 from stoker.sinks.progress import duration_text
+from stoker.storage.checkpoints import FOLDER, stored_in
+from stoker.storage.manifest import MANIFEST, Damaged, check, read_manifest
 
 _MOST_LISTED = 10
 _MOST_BYTES_CHECKED = 1 << 28

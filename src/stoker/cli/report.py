@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker.cli.runs import check_keys, open_runs
-from stoker.engine.folder import RunFolder
 from stoker.extensions.log_search import logs_in
 from stoker.reporting.keys import Keys
 from stoker.sinks import figure
@@ -17,6 +16,7 @@ from stoker.sinks.page import document
 from stoker.sinks.page.frames import shelf_name
 from stoker.sinks.panels import panels, x_axis
 from stoker.sinks.shelf import Shelf
+from stoker.storage.folder import RunFolder
 
 
 def report(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from stoker.randomness import host_streams, set_host_streams
+from stoker.rng import host_rng_state, set_host_rng_state
 
 _DRAW_ONCE = (
     torch_data.SequentialSampler,
@@ -39,7 +39,7 @@ class Seeds(NamedTuple):
 @contextmanager
 def seeded(seeds: Seeds, index: int) -> Iterator[None]:
     """Seed the host's streams for a batch. Those of the training process are put back."""
-    streams = host_streams() if torch_data.get_worker_info() is None else None
+    streams = host_rng_state() if torch_data.get_worker_info() is None else None
     try:
         # torch.manual_seed would take a hundred times as long, and reseed the accelerators.
         torch.default_generator.manual_seed((seeds.for_torch + index) % 2**32)
@@ -48,7 +48,7 @@ def seeded(seeds: Seeds, index: int) -> Iterator[None]:
         yield
     finally:
         if streams is not None:
-            set_host_streams(streams)
+            set_host_rng_state(streams)
 
 
 class Ticket(NamedTuple):

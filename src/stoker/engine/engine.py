@@ -7,13 +7,14 @@ from typing import Any
 
 from stoker.engine.extensible import Extensible
 from stoker.engine.feed import check_data, enclosing_data
-from stoker.engine.folder import Name
 from stoker.engine.joining import joined
 from stoker.engine.keeper import Departure
 from stoker.engine.limits import load_position, plan_run, save_position
 from stoker.engine.state import State
 from stoker.engine.steering import Pausable
 from stoker.reporting.reports import receiver
+from stoker.storage.folder import Name
+from stoker.storage.record import RunRecord, Start
 
 
 class Engine(Extensible):
@@ -34,6 +35,7 @@ class Engine(Extensible):
         self._joins = not alone
         self._user_keys: list[str] = []
         self._inside_run = False
+        self.run_record = RunRecord()
 
     def run(
         self,
@@ -125,6 +127,9 @@ class Engine(Extensible):
         if from_scratch:
             self._reports.reset()
             self._epochs_are_equal = True
+        if self._running is None:
+            start: Start = "resumed" if resumes else "fresh" if from_scratch else "continued"
+            self.run_record = RunRecord(start)
         self.files._begin(from_scratch)
         if not self._keeps_data:
             self.state.dataloader = data

@@ -7,7 +7,6 @@ from typing import Any
 
 from stoker.engine.dispatcher import RemovableEventHandle
 from stoker.engine.extension import Extension
-from stoker.engine.folder import Name, RunFolder
 from stoker.engine.joining import share_windows
 from stoker.engine.loop import Loop
 from stoker.engine.steering import Pausable
@@ -16,6 +15,7 @@ from stoker.events import Events, is_priority
 from stoker.messages import describe
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.reporting.routes import Listener, Source
+from stoker.storage.folder import Name, RunFolder
 
 
 class Extensible(Loop):

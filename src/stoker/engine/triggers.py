@@ -51,6 +51,13 @@ def points_of(trigger: Any) -> list[Point]:
     ]
 
 
+def required_trigger(trigger: Trigger) -> Trigger:
+    """Refuse None, which the engine would take to mean never."""
+    if trigger is None:
+        raise ValueError(invalid_trigger(trigger))
+    return trigger
+
+
 def invalid_trigger(trigger: object) -> str:
     return (
         f'{describe(trigger)} is not a trigger. Write (n, "epoch") or (n, "iteration") with a '

@@ -10,15 +10,14 @@ from torch.nn.parameter import is_lazy
 from stoker.arguments import whole_number
 from stoker.checkpointing.keeper import Keeper
 from stoker.checkpointing.roster import checked_objects
-from stoker.checkpointing.store import FOLDER
 from stoker.distributed.sharding import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger
+from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import Priority
-from stoker.extensions.arguments import required_trigger
 from stoker.extensions.fail_on_non_finite import FailOnNonFinite
 from stoker.messages import describe
+from stoker.storage.checkpoints import FOLDER
 
 
 class Checkpoint(Extension):

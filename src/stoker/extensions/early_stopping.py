@@ -1,6 +1,6 @@
 """Ends a run that has stopped improving."""
 
-from stoker.arguments import amount, whole_number
+from stoker.arguments import non_negative, whole_number
 from stoker.engine.engine import Engine
 from stoker.engine.triggers import Trigger
 from stoker.extensions.monitor import Monitor
@@ -26,7 +26,7 @@ class EarlyStopping(Monitor):
     ) -> None:
         super().__init__(minimize, maximize, trigger)
         self._patience = whole_number("patience", patience, 1)
-        self._min_delta = amount("min_delta", min_delta)
+        self._min_delta = non_negative("min_delta", min_delta)
 
     def _to_beat(self, best: float) -> float:
         return best - self._min_delta

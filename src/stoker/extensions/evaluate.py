@@ -13,15 +13,14 @@ from stoker.distributed import world_size
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.feed import check_data
-from stoker.engine.triggers import Trigger
+from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import Events, Priority
-from stoker.extensions.arguments import required_trigger
 from stoker.extensions.shared_evaluation import check_padding, on_all_ranks
 from stoker.media import Media
 from stoker.messages import describe, warn
-from stoker.randomness import preserved_streams
 from stoker.reporting.reports import report
 from stoker.reporting.values import one_element
+from stoker.rng import fork_rng
 
 _READ_ONCE = (
     "that can be read only once. Pass a DataLoader, a list, or an object whose __iter__ "
@@ -92,7 +91,7 @@ class Evaluate(Extension):
         self._media.clear()
         generators = _generators(self._data) + _generators(engine.state.dataloader)
         with (
-            preserved_streams(generators),
+            fork_rng(generators),
             _eval_mode(self._models),
             torch.no_grad(),
             on_all_ranks(self, engine, self.evaluator, self._models, self._data),

@@ -5,12 +5,12 @@ import os
 import torch
 from torch.nn import Module
 
+from stoker.arguments import check_model
 from stoker.checkpointing.modules import bare_state
 from stoker.distributed.sharding import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.triggers import Trigger
 from stoker.events import Events
-from stoker.extensions.arguments import check_model
 from stoker.extensions.monitor import Monitor
 
 
@@ -35,7 +35,7 @@ class KeepBest(Monitor):
         trigger: Trigger | None = None,
     ) -> None:
         super().__init__(minimize, maximize, trigger)
-        check_model(self, model)
+        check_model(model)
         self._model, self._filename = model, filename
 
     def attach(self, engine: Engine) -> None:

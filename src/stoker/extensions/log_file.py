@@ -2,10 +2,10 @@
 
 import os
 
-from stoker.engine.folder import RunFolder
 from stoker.extensions.budget import Budget
 from stoker.extensions.log_name import LogName
 from stoker.extensions.rows import Row, encode
+from stoker.storage.folder import RunFolder
 
 
 class LogFile:

@@ -9,9 +9,8 @@ from typing import Any
 
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger
+from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import EventEnum, Events, Priority
-from stoker.extensions.arguments import required_trigger
 from stoker.extensions.log_file import LogFile
 from stoker.extensions.log_name import LogName
 from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran

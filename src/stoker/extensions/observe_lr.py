@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from stoker.arguments import check_optimizer
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.events import Events, Priority
-from stoker.extensions.arguments import check_optimizer
 from stoker.reporting.reports import report
 
 
@@ -27,7 +27,7 @@ class ObserveLR(Extension):
     priority = Priority.WRITER
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        check_optimizer(self, optimizer)
+        check_optimizer(optimizer)
         self._optimizer = optimizer
         self._used: list[Any] | None = None  # In this iteration's update, if it had one.
         self._hook: RemovableHandle | None = None

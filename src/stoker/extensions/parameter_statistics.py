@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from stoker.arguments import check_model
 from stoker.distributed.sharding import is_sharded, reshard
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger
+from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import Priority
-from stoker.extensions.arguments import check_model, required_trigger
 from stoker.media import Histogram
 from stoker.messages import warn
 from stoker.reporting.reports import report
@@ -34,7 +34,7 @@ class ParameterStatistics(Extension):
     def __init__(
         self, model: torch.nn.Module, trigger: Trigger = (1, "epoch"), *, name: str = "params"
     ) -> None:
-        check_model(self, model)
+        check_model(model)
         self._model, self.trigger, self.name = model, required_trigger(trigger), name
         self._warned = False
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from stoker.arguments import amount, whole_number
+from stoker.arguments import check_optimizer, non_negative, whole_number
 from stoker.engine.engine import Engine
 from stoker.engine.triggers import Trigger
-from stoker.extensions.arguments import check_optimizer
 from stoker.extensions.monitor import Monitor
 from stoker.messages import describe, warn
 from stoker.reporting.values import one_element
@@ -43,8 +42,8 @@ class ReduceOnPlateau(Monitor):
         trigger: Trigger | None = None,
     ) -> None:
         super().__init__(minimize, maximize, trigger)
-        check_optimizer(self, optimizer)
-        if amount("factor", factor) >= 1:
+        check_optimizer(optimizer)
+        if non_negative("factor", factor) >= 1:
             raise ValueError(
                 f"factor= is {factor}, but multiplies the rate, so it must be below 1. "
                 "To halve the rate, write factor=0.5."
@@ -58,16 +57,16 @@ class ReduceOnPlateau(Monitor):
                     f"min_lr= has {len(min_lr)} entries, but the optimizer has "
                     f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
                 )
-            self._min_lr = [amount("min_lr", floor) for floor in min_lr]
+            self._min_lr = [non_negative("min_lr", floor) for floor in min_lr]
         else:
-            self._min_lr = amount("min_lr", min_lr)
+            self._min_lr = non_negative("min_lr", min_lr)
         self._optimizer = optimizer
         self._factor = float(factor)
         self._patience = whole_number("patience", patience, 0)
-        self._threshold = amount("threshold", threshold)
+        self._threshold = non_negative("threshold", threshold)
         self._relative = threshold_mode == "rel"
         self._cooldown = whole_number("cooldown", cooldown, 0)
-        self._eps = amount("eps", eps)
+        self._eps = non_negative("eps", eps)
 
     def step(self, value: Any) -> None:
         """Look at one value, in a loop of your own: a number, or a tensor of one element."""

@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from stoker.arguments import file_name
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.arguments import file_name
 from stoker.sinks.cells import shown_keys, utf8
 from stoker.sinks.recorder import Recorder
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stoker.arguments import file_name
 from stoker.media import Image, Text, Vector, kind_of
 from stoker.messages import printable
 from stoker.reporting.keys import KeysLike
 from stoker.sinks import stack
-from stoker.sinks.arguments import file_name
 from stoker.sinks.cells import LEADING, utf8
 from stoker.sinks.columns import NUMBER, is_wanted
 from stoker.sinks.file_names import Stems

@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
+from stoker.arguments import check_texts, file_name
 from stoker.engine.engine import Engine
 from stoker.extensions.outlets import Sink
 from stoker.media import Histogram, Image, Text, Vector, kind_of
 from stoker.messages import describe
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.arguments import check_texts, file_name
 from stoker.sinks.best import Goals
 from stoker.sinks.drawing import Drawing
 from stoker.sinks.figure import format_of

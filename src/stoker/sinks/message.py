@@ -9,13 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from stoker.arguments import file_name
 from stoker.engine.engine import Engine
 from stoker.extensions.outlets import Sink
 from stoker.extensions.rows import Row
 from stoker.media import Media, Text, Vector
 from stoker.messages import describe, number_text, printable, warn
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.sinks.arguments import file_name
 from stoker.sinks.cells import cell_text, shown_keys, utf8
 from stoker.sinks.recorder import Recorder
 

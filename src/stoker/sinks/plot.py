@@ -2,11 +2,11 @@
 
 import os
 
+from stoker.arguments import check_texts, file_name
 from stoker.engine.engine import Engine
 from stoker.extensions.outlets import Sink
 from stoker.messages import describe, warn
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.arguments import check_texts, file_name
 from stoker.sinks.drawing import Drawing
 from stoker.sinks.figure import FORMATS, MOST_PANELS, format_of, picture
 from stoker.sinks.panels import panels, x_axis

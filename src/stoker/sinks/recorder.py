@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from stoker.engine.engine import Engine
-from stoker.engine.folder import RunFolder
 from stoker.extensions.outlets import Sink
 from stoker.extensions.rows import Row
 from stoker.media import Media
 from stoker.reporting.keys import KeysLike
+from stoker.storage.folder import RunFolder
 
 _LEAST_PAUSE, _MOST_PAUSE, _PAUSE_PER_SECOND = 0.5, 5.0, 50
 _BURST_SECONDS = 4.0

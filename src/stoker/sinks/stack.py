@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from stoker.engine.folder import RunFolder
+from stoker.storage.folder import RunFolder
 
 
 def push(folder: RunFolder, name: str, vector: NDArray[Any]) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from stoker.arguments import file_name
 from stoker.extensions.rows import Row
 from stoker.media import Histogram, Image, Text
 from stoker.reporting.keys import KeysLike
 from stoker.sinks import records
-from stoker.sinks.arguments import file_name
 from stoker.sinks.cells import utf8
 from stoker.sinks.columns import NUMBER, as_float, is_wanted
 from stoker.sinks.recorder import Recorder

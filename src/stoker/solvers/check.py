@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.messages import describe
-from stoker.randomness import preserved_streams
+from stoker.rng import fork_rng
 from stoker.solvers.arrays import to_array
 from stoker.solvers.bounds import Bounds, read_bounds
 from stoker.solvers.bridge import differentiable
@@ -78,7 +78,7 @@ def check_gradient(
 
     rng = np.random.default_rng(0)
     subject = Subject(function, like, rng)
-    with preserved_streams(), torch.inference_mode(False), torch.enable_grad():
+    with fork_rng(), torch.inference_mode(False), torch.enable_grad():
         inquiry = Inquiry(subject, lower, upper, rtol, rng)
         finding = inquiry.run(np.clip(point, lower, upper))
     if finding is not None:

@@ -1,4 +1,4 @@
-"""Splits a batch into `(x, y)`, and moves it to the device."""
+"""Splits a batch into `(x, y)`, moves it to the device, and hands it to the model."""
 
 import copy
 import dataclasses
@@ -14,7 +14,16 @@ from stoker.messages import describe, name_of
 
 Device = torch.device | str | int | None
 
+MODEL_FIX = "Pass the module, and say how to call it with model_fn=lambda model, x: ..."
 _EXAMPLE = 'prepare_batch=lambda batch: (batch["image"], batch["label"])'
+
+
+def unchanged(output: Any) -> Any:
+    return output
+
+
+def call_model(model: Any, x: Any) -> Any:
+    return model(x)
 
 
 def preparer(

@@ -8,13 +8,13 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from stoker.arguments import check_functions, check_model
 from stoker.engine.engine import Engine
-from stoker.engine.folder import Name
 from stoker.events import Events
 from stoker.reporting.batches import default_weight
 from stoker.reporting.reports import receiver
-from stoker.supervised.arguments import call_model, check_functions, check_model, unchanged
-from stoker.supervised.batches import Device, preparer
+from stoker.storage.folder import Name
+from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
 from stoker.supervised.metrics import Metrics
 from stoker.supervised.precision import AmpMode, autocaster, device_of
 from stoker.supervised.replicas import Replicas
@@ -45,7 +45,7 @@ def create_supervised_evaluator(
     >>> evaluator.run([(torch.ones(3), torch.ones(3)), (torch.ones(1), torch.zeros(1))]).metrics
     {'error': 0.25}
     """
-    check_model(model)
+    check_model(model, MODEL_FIX)
     check_functions(
         prepare_batch=unchanged if prepare_batch is None else prepare_batch,
         model_transform=model_transform,

@@ -1,7 +1,7 @@
 """`create_supervised_trainer`."""
 
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -9,13 +9,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from stoker.arguments import check_functions, check_model, check_optimizer, whole_number
 from stoker.engine.engine import Engine
-from stoker.engine.folder import Name
 from stoker.messages import describe, warn
 from stoker.reporting.batches import default_weight
+from stoker.storage.folder import Name
 from stoker.supervised.accumulation import Accumulation
-from stoker.supervised.arguments import call_model, check_functions, check_model, unchanged
-from stoker.supervised.batches import Device, preparer
+from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
 from stoker.supervised.precision import AmpMode, autocaster, checked_scaler, device_of
 from stoker.supervised.replicas import Replicas
 from stoker.supervised.update import Update
@@ -54,8 +54,9 @@ def create_supervised_trainer(
     >>> trainer.run([(torch.ones(4, 1), torch.ones(4, 1))], max_epochs=2).metrics["loss"] < 1e-9
     True
     """
-    check_model(model)
-    _check_optimizer(optimizer)
+    check_model(model, MODEL_FIX)
+    order = "The order is create_supervised_trainer(model, optimizer, loss_fn)."
+    check_optimizer(optimizer, order, needs_lr=False)
     check_functions(
         loss_fn=loss_fn,
         prepare_batch=unchanged if prepare_batch is None else prepare_batch,
@@ -63,7 +64,9 @@ def create_supervised_trainer(
         output_transform=output_transform,
         model_fn=model_fn,
     )
-    length, max_norm = _checked_length(gradient_accumulation_steps), _checked_norm(clip_grad_norm)
+    meaning = "It is strictly positive: the batches in one update, or 1 for no accumulation."
+    length = whole_number("gradient_accumulation_steps", gradient_accumulation_steps, 1, meaning)
+    max_norm = _checked_norm(clip_grad_norm)
     if length > 1 or max_norm is not None:
         _refuse_first_fsdp(model)
     if deterministic:
@@ -111,23 +114,6 @@ def _checked_loss(loss: object) -> Tensor:
             f"loss_fn returned {describe(loss)}, not one number. Reduce it with .mean()."
         )
     return loss.reshape(()) if loss.ndim else loss
-
-
-def _check_optimizer(optimizer: object) -> None:
-    if isinstance(optimizer, type) or not hasattr(optimizer, "param_groups"):
-        raise TypeError(
-            f"the optimizer is {describe(optimizer)}, not one such as SGD(model.parameters()). "
-            "The order is create_supervised_trainer(model, optimizer, loss_fn)."
-        )
-
-
-def _checked_length(steps: object) -> int:
-    if isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1:
-        raise ValueError(
-            f"gradient_accumulation_steps= is {describe(steps)}, but must be a strictly positive "
-            "whole number: the batches in one update, or 1 for no accumulation."
-        )
-    return int(steps)
 
 
 def _checked_norm(norm: object) -> float | None:

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from stoker.arguments import check_texts
 from stoker.engine.engine import Engine
 from stoker.extensions.outlets import Sink
 from stoker.extensions.rows import Row
 from stoker.media import Histogram, Image, Text, Vector
 from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.sinks.arguments import check_texts
 from stoker.sinks.visdom.courier import Courier
 from stoker.sinks.visdom.server import Server
 from stoker.sinks.visdom.windows import Style, Windows

@@ -33,6 +33,8 @@ from stoker.extensions import (
     LogReport,
     ParameterStatistics,
 )
+from stoker.storage import checkpoints
+from stoker.storage.manifest import entry_for, read_manifest, write_manifest
 
 EPOCHS = 2
 
@@ -341,11 +343,11 @@ def test_the_index_of_the_shards_runs_no_code(two, folder, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    path = store.stored_in(folder / "fsdp/7/checkpoints")[0].path
+    path = checkpoints.stored_in(folder / "fsdp/7/checkpoints")[0].path
     (path / "sharded/.metadata").write_bytes(pickle.dumps(Payload()))
-    manifest = files.read_manifest(path)
-    entries = {name: files.entry_for(path / name) for name in manifest.pop("files")}
-    files.write_manifest(path, manifest, entries)
+    manifest = read_manifest(path)
+    entries = {name: entry_for(path / name) for name in manifest.pop("files")}
+    write_manifest(path, manifest, entries)
     with pytest.raises(RuntimeError, match=r"its index would run \w+.mkdir"):
         load_checkpoint(path)
     assert not (tmp_path / "ran").exists()

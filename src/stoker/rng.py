@@ -1,4 +1,4 @@
-"""The random streams that training draws from."""
+"""Reads and sets RNG state: that of the global generators, and that of a user's own."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,8 +28,8 @@ def set_generator_state(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
-def host_streams() -> dict[str, Any]:
-    """The states of the global streams of torch's CPU, NumPy and `random`."""
+def host_rng_state() -> dict[str, Any]:
+    """The RNG states of torch's CPU generator, NumPy and `random`."""
     return {
         "torch": torch.default_generator.get_state(),
         "numpy": np.random.get_state(legacy=False),
@@ -37,32 +37,32 @@ def host_streams() -> dict[str, Any]:
     }
 
 
-def set_host_streams(streams: Mapping[str, Any]) -> None:
-    torch.default_generator.set_state(streams["torch"])
-    np.random.set_state(streams["numpy"])
-    random.setstate(streams["random"])
+def set_host_rng_state(states: Mapping[str, Any]) -> None:
+    torch.default_generator.set_state(states["torch"])
+    np.random.set_state(states["numpy"])
+    random.setstate(states["random"])
 
 
-def global_streams() -> dict[str, Any]:
-    """`host_streams`, and those of the accelerators under names such as "cuda:0"."""
-    streams = host_streams()
-    version, words, gauss = streams["random"]
-    streams["random"] = (version, np.array(words, np.uint32), gauss)  # Far quicker to save.
+def global_rng_state() -> dict[str, Any]:
+    """`host_rng_state`, and those of the accelerators under names such as "cuda:0"."""
+    states = host_rng_state()
+    version, words, gauss = states["random"]
+    states["random"] = (version, np.array(words, np.uint32), gauss)  # Far quicker to save.
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None:
         backend = torch.get_device_module(accelerator)
         # Asking an unused device for its state would start it up. MPS has no such stage.
         if getattr(backend, "is_initialized", backend.is_available)():
             for index in range(backend.device_count()):
-                streams[f"{accelerator.type}:{index}"] = backend.get_rng_state(index)
-    return streams
+                states[f"{accelerator.type}:{index}"] = backend.get_rng_state(index)
+    return states
 
 
-def set_global_streams(streams: Mapping[str, Any]) -> None:
-    """Those of devices that this machine lacks are passed over."""
-    version, words, gauss = streams["random"]
-    set_host_streams({**streams, "random": (version, tuple(words.tolist()), gauss)})
-    for name, state in streams.items():
+def set_global_rng_state(states: Mapping[str, Any]) -> None:
+    """Skips the states of devices that this machine lacks."""
+    version, words, gauss = states["random"]
+    set_host_rng_state({**states, "random": (version, tuple(words.tolist()), gauss)})
+    for name, state in states.items():
         if ":" in name and has_device(device := torch.device(name)):
             torch.get_device_module(device).set_rng_state(state, device.index)
 
@@ -77,13 +77,13 @@ def has_device(device: torch.device) -> bool:
 
 
 @contextmanager
-def preserved_streams(generators: Iterable[Generator] = ()) -> Iterator[None]:
-    """Put the global streams back afterwards, and these generators."""
-    streams = global_streams()
-    states = [(generator, generator_state(generator)) for generator in generators]
+def fork_rng(generators: Iterable[Generator] = ()) -> Iterator[None]:
+    """Restore the global RNG state, and that of these generators, when the block ends."""
+    states = global_rng_state()
+    own = [(generator, generator_state(generator)) for generator in generators]
     try:
         yield
     finally:
-        set_global_streams(streams)
-        for generator, state in states:
+        set_global_rng_state(states)
+        for generator, state in own:
             set_generator_state(generator, state)

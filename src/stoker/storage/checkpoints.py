@@ -1,0 +1,124 @@
+"""A run's `checkpoints` folder: lists them, finds the newest whole one, and deletes old ones."""
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker.messages import warn
+from stoker.storage.manifest import Damaged, check, read_manifest
+
+FOLDER = "checkpoints"
+OBJECTS = "objects.pt"
+
+_NAME = re.compile(r"(\d+)-iteration-(\d+)")
+PARTIAL, _DISCARDED = ".partial", ".discarded"
+
+
+class Stored(NamedTuple):
+    """A checkpoint's folder. Its name is only ever given to a complete one."""
+
+    serial: int
+    iteration: int
+    path: Path
+
+
+class Found(NamedTuple):
+    path: Path
+    manifest: dict[str, Any]
+    damaged: list[Path]
+    """The newer ones that were passed over."""
+
+
+def stored_in(folder: Path) -> list[Stored]:
+    """Newest first. Anything else in the folder is the user's, and is left alone."""
+    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*-iteration-*"))
+    return sorted((Stored(int(m[1]), int(m[2]), path) for m, path in matches if m), reverse=True)
+
+
+def newest_whole(folder: Path) -> Found | None:
+    """None if there are none at all."""
+    damages: dict[Path, Damaged] = {}
+    for stored in stored_in(folder):
+        try:
+            manifest = check(stored.path)
+        except Damaged as damage:
+            if not stored.path.exists():  # A live run has just replaced it.
+                return newest_whole(folder)
+            damages[stored.path] = damage
+            continue
+        for path, problem in damages.items():
+            warn(f"the checkpoint {path} is damaged: {problem}. Using {stored.path.name}.")
+        return Found(stored.path, manifest, list(damages))
+    if damages:
+        problems = "; ".join(f"in {path.name}, {problem}" for path, problem in damages.items())
+        raise RuntimeError(
+            f"every checkpoint in {folder} is damaged: {problems}. Restore one from a copy, or "
+            "move that folder away to start from zero."
+        )
+    return None
+
+
+def retire(damaged: list[Path]) -> None:
+    """Keep them for the user to look at, but not among those that count towards `keep`."""
+    for path in damaged:
+        target = path.with_name(f"damaged-{path.name}")
+        while target.exists():
+            target = target.with_name(f"damaged-{target.name}")
+        path.rename(target)
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank}.pt"
+
+
+def next_name(folder: Path, iteration: int) -> str:
+    serial = max((stored.serial for stored in stored_in(folder)), default=0) + 1
+    return f"{serial:06}-iteration-{iteration}"
+
+
+def prune(folder: Path, keep: int | None) -> None:
+    """Keep the newest of each of the last `keep` iterations that have one.
+
+    If the handlers of the run's end have changed the objects, as by loading the best weights, the
+    checkpoint from before them stays too. A longer run goes on from that one.
+    """
+    kept: dict[int, Path] = {}
+    for stored in stored_in(folder):
+        if stored.iteration not in kept and (keep is None or len(kept) < keep):
+            kept[stored.iteration] = stored.path
+        elif stored.iteration not in kept or not _precedes_ending(
+            stored.path, kept[stored.iteration]
+        ):
+            # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
+            discarded = stored.path.rename(folder / f"{_DISCARDED}-{stored.path.name}")
+            shutil.rmtree(discarded, ignore_errors=True)  # NFS keeps a file that is being read.
+
+
+def before_ending(found: Found) -> Found:
+    """What a longer run goes on from."""
+    iteration = found.manifest["iteration"]
+    for stored in stored_in(found.path.parent):
+        if stored.iteration == iteration and _precedes_ending(stored.path, found.path):
+            with suppress(Damaged):
+                return Found(stored.path, check(stored.path), found.damaged)
+    return found
+
+
+def _precedes_ending(earlier: Path, later: Path) -> bool:
+    try:
+        before, after = read_manifest(earlier), read_manifest(later)
+    except Damaged:
+        return False
+    shared = [name for name in after["files"] if name == OBJECTS or name.endswith(".distcp")]
+    differs = any(before["files"].get(name) != after["files"][name] for name in shared)
+    return differs and (before["status"], after["status"]) == ("running", "completed")
+
+
+def clear_up(folder: Path) -> None:
+    """Delete what a killed run was writing or deleting."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder / PARTIAL)
+    for path in folder.glob(f"{_DISCARDED}-*"):
+        shutil.rmtree(path, ignore_errors=True)
