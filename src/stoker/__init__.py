@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stoker import data, distributed, extensions, media, rnn, sinks, solvers
     from stoker.checkpointing.loading import load_checkpoint
-    from stoker.engine.dispatcher import RemovableEventHandle
     from stoker.engine.engine import Engine
     from stoker.engine.extension import Extension
+    from stoker.engine.handlers import RemovableEventHandle
     from stoker.engine.live import live
     from stoker.engine.state import State
     from stoker.events import EventEnum, Events, Priority
@@ -52,7 +52,7 @@ _DEFINED_IN = {
     "Events": "events",
     "Extension": "engine.extension",
     "Priority": "events",
-    "RemovableEventHandle": "engine.dispatcher",
+    "RemovableEventHandle": "engine.handlers",
     "State": "engine.state",
     "Window": "reporting.window",
     "create_supervised_evaluator": "supervised.evaluator",

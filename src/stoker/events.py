@@ -28,7 +28,7 @@ class Priority(IntEnum):
     READER = 100
 
 
-class Timetable:
+class CountFilter:
     """A filter that can tell when it next passes, so that the loop need not ask it until then."""
 
     def __call__(self, engine: Any, count: int) -> bool:
@@ -39,7 +39,7 @@ class Timetable:
         raise NotImplementedError
 
 
-class Periodic(Timetable):
+class Periodic(CountFilter):
     """Passes `first`, `first + every`, ... while they are below `stop`."""
 
     def __init__(self, every: int, first: int = 0, stop: float = math.inf) -> None:
@@ -56,7 +56,7 @@ class Periodic(Timetable):
         return due if due < self.stop else math.inf
 
 
-class Listed(Timetable):
+class Listed(CountFilter):
     """Passes the given counts."""
 
     def __init__(self, counts: Sequence[int]) -> None:
@@ -108,7 +108,7 @@ class Event:
             narrow = _listed(once)
         elif event_filter is not None:
             narrow = _checked(event_filter)
-        return Narrowed(self, narrow, self.priority if priority is None else priority)
+        return FilteredEvent(self, narrow, self.priority if priority is None else priority)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Event):
@@ -130,7 +130,7 @@ class Event:
         return f"Events.{self.name}" + (f"({', '.join(settings)})" if settings else "")
 
 
-class Narrowed(Event):
+class FilteredEvent(Event):
     """An event with a filter, a priority, or both."""
 
     def __init__(self, event: Event, narrow: Filter | None, priority: float | None) -> None:

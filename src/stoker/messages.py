@@ -1,5 +1,6 @@
-"""How Stoker words and places what it tells the user."""
+"""Warnings and notices, and how values are described in them."""
 
+import inspect
 import os
 import reprlib
 import sys
@@ -13,7 +14,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the user's own code."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back

@@ -19,8 +19,8 @@ from parts import idle
 from torch.utils.data import DataLoader
 
 from stoker import Engine, Events, load_checkpoint
-from stoker.checkpointing import files, plain, store
-from stoker.distributed.group import Solo
+from stoker.checkpointing import files, serialization, store
+from stoker.distributed.coordinator import SingleProcess
 from stoker.extensions import Checkpoint
 
 PARTS = ["manifest.json", "objects.pt", "rank-0.pt"]
@@ -113,7 +113,7 @@ def test_loading_runs_no_code_from_a_file_even_if_its_checksums_are_right(tmp_pa
     contents = store.Contents(
         {"status": "running", "epoch": 1, "iteration": 1, "ranks": 1}, parts, {}
     )
-    store.add(path, contents, Solo(), threading.Event())
+    store.add(path, contents, SingleProcess(), threading.Event())
     for attempt in (Job(data, tmp_path).run, lambda: load_checkpoint(tmp_path)):
         with pytest.raises(RuntimeError, match="without running code") as caught:
             attempt()
@@ -322,9 +322,9 @@ STATES = st.recursive(
 @given(STATES)
 def test_plain_and_numpy_values_come_back_with_their_types(tmp_path_factory, state):
     path = tmp_path_factory.getbasetemp() / "state.pt"
-    torch.save(plain.encode(state), path)
+    torch.save(serialization.encode(state), path)
     with np.printoptions(floatmode="unique"):
-        assert repr(plain.decode(torch.load(path, weights_only=True))) == repr(state)
+        assert repr(serialization.decode(torch.load(path, weights_only=True))) == repr(state)
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import stoker
 from stoker import Engine, Events, Extension, Window, report, sinks
 from stoker.data import ShardSampler
-from stoker.engine import joining
+from stoker.engine import ranks as engine_ranks
 from stoker.extensions import (
     Checkpoint,
     EarlyStopping,
@@ -165,13 +165,13 @@ def slips(out, rank):
 
 
 def on_one_rank(out, rank):
-    joining.PATIENCE = 0.5
+    engine_ranks.JOIN_SECONDS = 0.5
     said = None
     if rank == 0:
         assert Engine(lambda batch: batch, alone=True).run([3.0]).metrics == {"loss": 3}
         said = [caught(lambda: Engine(float).run([3.0])) for _ in range(2)]
     distributed.barrier()
-    joining.PATIENCE = 30
+    engine_ranks.JOIN_SECONDS = 30
     return said, echo().run([float(rank)]).metrics
 
 

@@ -166,7 +166,8 @@ def takes_up_an_open_group(wrap, rank):
             earlier.run(data, max_iters=stop)
             for new, old in zip(model.parameters(), first.parameters(), strict=True):
                 new.grad = old.grad
-            trainer._extensions[0].load_state_dict(earlier._extensions[0].state_dict())
+            [ours], [theirs] = trainer.extensions, earlier.extensions
+            ours.load_state_dict(theirs.state_dict())
             trainer.state.iteration, trainer.state.max_epochs = stop, 1
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the data gave no batch")

@@ -1,1 +1,1 @@
-"""Saves a run whole, and takes it up again exactly. `keeper` is where it starts."""
+"""Saves a run and resumes it exactly. `manager` is the way in."""

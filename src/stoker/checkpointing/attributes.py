@@ -1,15 +1,21 @@
-"""Plain values that nobody has a `state_dict` for. They are saved once the run has changed them."""
+"""Attributes of `engine.state`, and other plain values that no `state_dict` holds."""
 
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import xxhash
 
-from stoker.checkpointing.fingerprint import fingerprint, is_dense
-from stoker.checkpointing.plain import NotPlain, copied, decode, encode, encode_named, leaves
-from stoker.distributed.sharding import is_sharded
+from stoker.checkpointing.checksum import full_checksum, sampled_checksum
+from stoker.checkpointing.serialization import (
+    NotPlain,
+    copied,
+    decode,
+    encode,
+    encode_named,
+    leaves,
+)
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.state import State
 from stoker.messages import warn
@@ -21,7 +27,7 @@ _MISSING: Any = object()
 
 
 class StateAttributes:
-    """Those that the user has put on `engine.state`. What the script alone sets is a setting."""
+    """The user's attributes of `engine.state`. One is saved once the run has changed it."""
 
     def __init__(self) -> None:
         self._settings: dict[str, tuple[int | None, Any]] = {}  # A sum, and a copy if it is small.
@@ -32,22 +38,24 @@ class StateAttributes:
         # Once `vars` has been called, Python 3.11 reads attributes slowly until it is a new dict.
         state.__dict__ = dict(vars(state).items())
         for name, value in _users(state).items():
-            if (total := _sum(value)) != self._left.get(name, _MISSING):
+            if (total := _checksum(value)) != self._left.get(name, _MISSING):
                 self._settings[name] = (total, plain_ones({name: value}, _LARGEST_COPY))
 
     def note_start(self, state: State) -> None:
         values = _users(state).items()
-        self._unsaved = {name: _outline(value) for name, value in values if _sum(value) is None}
+        self._unsaved = {
+            name: _outline(value) for name, value in values if _checksum(value) is None
+        }
 
     def note_end(self, state: State) -> None:
-        self._left = {name: _sum(value) for name, value in _users(state).items()}
+        self._left = {name: _checksum(value) for name, value in _users(state).items()}
 
     def save(self, engine: Engine) -> dict[str, Any]:
         values, generators = {}, {}
         for name, value in _users(engine.state).items():
             if isinstance(value, Generator):
                 generators[name] = encode(generator_state(value))
-            elif (total := _sum(value)) is None:
+            elif (total := _checksum(value)) is None:
                 self._check_unsaved(name, value)
             elif total != self._settings.get(name, (None,))[0]:
                 values[name] = encode(value)
@@ -58,12 +66,12 @@ class StateAttributes:
     def load(self, state: State, saved: Mapping[str, Any]) -> None:
         # One that was a setting then may since have been changed by STARTED, or by a lost stretch.
         for name, (total, copy) in self._settings.items():
-            if copy and name not in saved["values"] and _sum(vars(state).get(name)) != total:
+            if copy and name not in saved["values"] and _checksum(vars(state).get(name)) != total:
                 vars(state).update(decode(copied(copy)))
         vars(state).update(decode(copied(saved["values"])))
-        for name, stream in saved["generators"].items():
+        for name, rng_state in saved["generators"].items():
             if isinstance(generator := vars(state).get(name), Generator):
-                set_generator_state(generator, decode(stream))
+                set_generator_state(generator, decode(rng_state))
 
     def _check_unsaved(self, name: str, value: object) -> None:
         outline = _outline(value)
@@ -104,23 +112,15 @@ def _encoded(value: object) -> Any:
         return _MISSING
 
 
-def _sum(value: object) -> int | None:
-    """Of all its contents. None unless it is plain."""
-    plain, digest = _encoded(value), xxhash.xxh3_64()
-    if plain is _MISSING:
-        return None
-    for leaf in leaves(plain, with_keys=True):
-        if is_dense(leaf):
-            flat = leaf.detach().cpu().resolve_conj().reshape(-1).contiguous()
-            digest.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
-        else:
-            digest.update(ascii(leaf).encode())
-    return digest.intdigest()
+def _checksum(value: object) -> int | None:
+    """None unless a checkpoint can hold the value."""
+    plain = _encoded(value)
+    return None if plain is _MISSING else full_checksum(plain)
 
 
 def _outline(value: object) -> int:
     """0 unless it is a container with something in it."""
     if isinstance(value, dict | list | deque) and value:
         items = list(value.values() if isinstance(value, dict) else value)
-        return fingerprint([len(items), items[:32], items[-32:]])
+        return sampled_checksum([len(items), items[:32], items[-32:]])
     return 0

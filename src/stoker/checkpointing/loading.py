@@ -6,9 +6,10 @@ from typing import Any
 
 from stoker.checkpointing import sharded
 from stoker.checkpointing.files import read_part
-from stoker.checkpointing.plain import decode
+from stoker.checkpointing.serialization import decode
 from stoker.messages import describe
 from stoker.storage.checkpoints import FOLDER, OBJECTS, newest_whole
+from stoker.storage.folder import local_path
 from stoker.storage.manifest import MANIFEST, Damaged, check
 
 
@@ -22,7 +23,7 @@ def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:
     """
     if not isinstance(out, str | os.PathLike):
         raise TypeError(f"load_checkpoint takes the path of a run's folder, not {describe(out)}.")
-    out = Path(out).expanduser()
+    out = local_path(out)
     if out.is_file():
         raise NotADirectoryError(
             f"{out} is a file. Give load_checkpoint the run's folder, as in Engine(step, out=...), "

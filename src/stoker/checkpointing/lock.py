@@ -5,17 +5,16 @@ from contextlib import ExitStack, contextmanager
 
 from filelock import FileLock, Timeout
 
-from stoker.distributed.group import Group, Solo
 from stoker.engine.engine import Engine
 
 
 @contextmanager
-def locked(engine: Engine, group: Group | Solo) -> Iterator[None]:
+def locked(engine: Engine) -> Iterator[None]:
     """Rank 0 holds the lock for all."""
-    path = engine.files.path(".lock")
+    path, coordinator = engine.files.path(".lock"), engine.ranks.coordinator
 
     def take() -> None:
-        if group.rank == 0:
+        if coordinator.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 held.enter_context(FileLock(path).acquire(blocking=False))
@@ -27,11 +26,11 @@ def locked(engine: Engine, group: Group | Solo) -> Iterator[None]:
     def look() -> None:
         if not path.exists():
             raise ValueError(
-                f"rank {group.rank} has {engine.files.root} as out=, which is not rank 0's folder. "
-                "Give all ranks the same one, on a file system that they share."
+                f"rank {coordinator.rank} has {engine.files.root} as out=, which is not rank 0's "
+                "folder. Give all ranks the same one, on a file system that they share."
             )
 
     with ExitStack() as held:
-        group.attempt("the folder's lock", take)
-        group.attempt("the folder's lock", look)
+        coordinator.run_on_all("the folder's lock", take)
+        coordinator.run_on_all("the folder's lock", look)
         yield

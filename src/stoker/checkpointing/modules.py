@@ -12,16 +12,28 @@ from torch.nn.parameter import is_lazy
 from stoker.checkpointing.attributes import scalars_of
 from stoker.checkpointing.sharded import fitted
 from stoker.messages import warn
+from stoker.torch_internals import (
+    COMPILED_CHILD,
+    layer_versions,
+    metric_state,
+    uncompiled,
+    with_layer_versions,
+)
+
+
+def _wrapped_child(module: Module) -> str | None:
+    """The name of the module inside, if this one is only a wrapper."""
+    if isinstance(module, DataParallel | DistributedDataParallel):
+        return "module"
+    return None if uncompiled(module) is module else COMPILED_CHILD
 
 
 def bare_namer(model: Module) -> Callable[[str], str]:
     """Gives the name that something in the model would have if no part of it were wrapped."""
     inner_paths = set()
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, DataParallel | DistributedDataParallel):
-            inner_paths.add((*filter(None, path.split(".")), "module"))
-        elif "_orig_mod" in module._modules:  # What torch.compile returns.
-            inner_paths.add((*filter(None, path.split(".")), "_orig_mod"))
+        if child := _wrapped_child(module):
+            inner_paths.add((*filter(None, path.split(".")), child))
 
     def bare(name: str) -> str:
         parts = tuple(name.split("."))
@@ -32,10 +44,9 @@ def bare_namer(model: Module) -> Callable[[str], str]:
 
 def bare_state(model: Module) -> dict[str, Any]:
     bare, state = bare_namer(model), model.state_dict()
-    renamed: Any = OrderedDict((bare(name), value) for name, value in state.items())
-    # The versions of the layers, which load_state_dict reads.
-    renamed._metadata = {bare(name): v for name, v in getattr(state, "_metadata", {}).items()}
-    return renamed  # type: ignore[no-any-return]
+    renamed = OrderedDict((bare(name), value) for name, value in state.items())
+    versions = {bare(name): v for name, v in (layer_versions(state) or {}).items()}
+    return with_layer_versions(renamed, versions)  # type: ignore[no-any-return]
 
 
 def bare_parameters(model: Module) -> dict[str, Tensor]:
@@ -47,9 +58,9 @@ def load_bare_state(model: Module, state: Mapping[str, Any], label: str) -> None
     bare, present = bare_namer(model), model.state_dict(keep_vars=True)
     wrapped = {bare(name): name for name in present}
     renamed: Any = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
-    versions = getattr(state, "_metadata", {})
+    versions = layer_versions(state) or {}
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    renamed._metadata = {path: versions[bare(path)] for path in paths if bare(path) in versions}
+    with_layer_versions(renamed, {p: versions[bare(p)] for p in paths if bare(p) in versions})
     renamed.update({name: fitted(value, present.get(name)) for name, value in renamed.items()})
     model.load_state_dict(renamed)
     for name, value in renamed.items():
@@ -78,24 +89,18 @@ def load_modes(model: Module, saved: Mapping[str, bool]) -> None:
     set_modes({m: saved.get(bare(path), m.training) for path, m in model.named_modules()})
 
 
-def loose_values(model: Module) -> dict[str, Any]:
+def plain_attributes(model: Module) -> dict[str, Any]:
     """What no `state_dict` has: plain attributes, and the sums of torchmetrics objects."""
     bare, values = bare_namer(model), {}
     for path, module in model.named_modules():
-        if (
-            isinstance(module, DataParallel | DistributedDataParallel)
-            or "_orig_mod" in module._modules
-        ):
-            continue
-        own = scalars_of(module)
-        own.pop("training", None)
-        if hasattr(type(module), "metric_state"):
-            own |= {**module.metric_state, "_update_count": module._update_count}
-        values.update({f"{bare(path)}:{key}": value for key, value in own.items()})
+        if not _wrapped_child(module):
+            own = scalars_of(module) | metric_state(module)
+            own.pop("training", None)
+            values.update({f"{bare(path)}:{key}": value for key, value in own.items()})
     return values
 
 
-def load_loose_values(model: Module, saved: Mapping[str, Any]) -> None:
+def load_plain_attributes(model: Module, saved: Mapping[str, Any]) -> None:
     bare = bare_namer(model)
     by_path = {bare(path): module for path, module in model.named_modules()}  # The inner one wins.
     for name, value in saved.items():

@@ -10,24 +10,24 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stoker.checkpointing.sharded import fitted
-from stoker.distributed.sharding import is_sharded
+from stoker.distributed.fsdp import is_sharded
+from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
 
 Members = list[list[str | None]]
 """For each group, the names of its parameters among the saved objects."""
 
-_COUNTERS = ("last_epoch", "_step_count", "_last_lr", "event_index", "T_cur", "T_i")
 
-
-def layout_of(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+def layout_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     """What its `state_dict` leaves out."""
     return {
         "type": type(optimizer).__name__,
-        "members": _members_of(optimizer, names),
-        "has_stepped": getattr(optimizer, "_opt_called", False),
+        "members": _members_of(optimizer, parameters),
+        "has_stepped": has_stepped(optimizer),
     }
 
 
-def _members_of(optimizer: Optimizer, names: Mapping[int, str]) -> Members:
+def _members_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Members:
+    names = {id(parameter): name for name, parameter in parameters.items()}
     return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
@@ -52,7 +52,7 @@ def load_optimizer(
     rates = [group.get("lr") for group in optimizer.param_groups]
     optimizer.load_state_dict(state)
     if layout["has_stepped"]:  # Or a scheduler's first step warns that it comes too early.
-        vars(optimizer)["_opt_called"] = True
+        mark_stepped(optimizer)
     for rate, group, saved in zip(
         rates, optimizer.param_groups, state["param_groups"], strict=False
     ):
@@ -99,7 +99,7 @@ def _setting(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _setting(v) for key, v in value.items() if key not in _COUNTERS}
+        return {str(key): _setting(v) for key, v in value.items() if key not in SCHEDULER_COUNTERS}
     if isinstance(value, list | tuple):
         return [_setting(item) for item in value]
     return value if type(value) in (int, float, bool, str, type(None)) else type(value).__name__
@@ -107,7 +107,7 @@ def _setting(value: Any) -> Any:
 
 def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
     """torch matches a state to its parameter by position alone."""
-    now = _members_of(optimizer, {id(p): name for name, p in parameters.items()})
+    now = _members_of(optimizer, parameters)
     sizes, saved_sizes = list(map(len, now)), list(map(len, saved))
     if sizes != saved_sizes:
         raise ValueError(f"its groups had {saved_sizes} parameters, and now have {sizes}.")

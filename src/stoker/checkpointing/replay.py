@@ -1,4 +1,4 @@
-"""Gets back to the saved place in a pass over the data, by the cheapest way that is exact."""
+"""Gets back to the saved position in a pass over the data, by the cheapest way that is exact."""
 
 import itertools
 import time
@@ -6,94 +6,101 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from stoker import data as stoker_data
-from stoker.checkpointing.fingerprint import fingerprint
-from stoker.checkpointing.journal import (
-    WITNESSES_OF_WORKERS,
-    has_live_workers,
-    marked_batch,
+from stoker.checkpointing.checksum import sampled_checksum
+from stoker.checkpointing.data_position import (
+    CHECKED_WITH_WORKERS,
+    trial_batch,
     workers_of,
 )
-from stoker.checkpointing.plain import copied, decode, is_same
-from stoker.checkpointing.sources import Snapshot, Sources
+from stoker.checkpointing.data_state import DataState, Snapshot
+from stoker.checkpointing.serialization import copied, decode, is_same
 from stoker.data.parts import is_read_once
 from stoker.data.workers import start_pass
-from stoker.engine.feed import END
+from stoker.engine.fetcher import END
 from stoker.messages import say
+from stoker.torch_internals import (
+    dataset_fetcher,
+    drop_workers,
+    has_live_workers,
+    index_iterator,
+    is_plain_iterator,
+)
 
 _LONG_SECONDS = 2.0
 _IN_WORKERS = ("data.dataset", "data.collate_fn", "objects.")
 
 
 class Replay:
-    """One attempt. Afterwards `differs` and `is_tangled` say whether it can be trusted."""
+    """One attempt. Afterwards `differs` and `shares_rng` say whether it can be trusted."""
 
-    def __init__(self, data: Any, sources: Sources, saved: Mapping[str, Any], taken: int) -> None:
-        self._data, self._sources = data, sources
+    def __init__(
+        self, data: Any, data_state: DataState, saved: Mapping[str, Any], taken: int
+    ) -> None:
+        self._data, self._data_state = data, data_state
         self._pass, self._now, self._taken = saved["pass"], saved["now"], taken
-        self._witnesses: dict[int, int] = self._pass["witnesses"]
-        self._mark = marked_batch(data)
+        self._checksums: dict[int, int] = self._pass["witnesses"]
+        self._trial = trial_batch(data)
         self.differs = False
         """A batch has come out otherwise than it did in the run."""
-        self.is_tangled = False
-        """The data draws as it goes from a stream that the training draws from too."""
+        self.shares_rng = False
+        """The data draws as it goes from a generator that training draws from too."""
 
     def enter(self) -> Iterator[Any]:
         """The rest of the pass."""
-        if self._knows_its_place():
+        if self._state_holds_position():
             return self._start_from(self._now, self._taken)
         return self._walk(to_end=False)
 
     def check_ended_pass(self) -> None:
-        """No place is needed, but a state that nobody can save would change the next pass."""
+        """No position is needed, but a state that nobody can save would change the next pass."""
         workers = workers_of(self._data)
         if self._is_indexed() and (self._is_ours() or not workers):
             self._walk(to_end=True)
         elif workers or not self._has_state():
-            count = min(WITNESSES_OF_WORKERS if workers else 1, self._taken)
+            count = min(CHECKED_WITH_WORKERS if workers else 1, self._taken)
             self._load(self._start(), count)
             # Such a state has only now become other than a new process has it, so ask again.
             if self._pass["is_first"] and has_live_workers(self._data):
                 self.differs |= self._beginning(count) != self._beginning(count)
             elif self._pass["is_first"]:
                 self._load(self._start(), count)
-        self.is_tangled = False
+        self.shares_rng = False
 
     def _beginning(self, count: int) -> list[int]:
         """Of a further pass of the same persistent workers."""
-        self._sources.restore(self._pass["before_iter"], between_passes=True)
-        return list(map(fingerprint, itertools.islice(start_pass(self._data), count)))
+        self._data_state.restore(self._pass["before_iter"], between_passes=True)
+        return list(map(sampled_checksum, itertools.islice(start_pass(self._data), count)))
 
-    def _knows_its_place(self) -> bool:
-        """Try whether the state that it had at the marked batch brings that batch back."""
-        marked = self._pass.get("before_mark")
-        if marked is None or self._taken < self._mark or not self._has_state():
+    def _state_holds_position(self) -> bool:
+        """Try whether the state that it had at the trial batch brings that batch back."""
+        trial = self._pass.get("before_mark")
+        if trial is None or self._taken < self._trial or not self._has_state():
             return False
         if "loader" in self._now:
             is_stream = isinstance(self._data.dataset, IterableDataset)
-            if "loader" not in marked or (is_stream and not _holds_dataset(marked["loader"])):
+            if "loader" not in trial or (is_stream and not _holds_dataset(trial["loader"])):
                 return False
         else:
-            earlier = [_counters(then["states"]) for then in (self._pass["before_iter"], marked)]
+            earlier = [_counters(then["states"]) for then in (self._pass["before_iter"], trial)]
             is_counting = _counters(self._now["states"]) not in earlier
             if workers_of(self._data) or self._is_indexed() or not is_counting:
                 return False
-        batches = self._start_from(marked, self._mark - 1)
-        last = self._mark + (WITNESSES_OF_WORKERS if workers_of(self._data) else 0)
-        numbers = range(self._mark, min(last, self._taken) + 1)
+        batches = self._start_from(trial, self._trial - 1)
+        last = self._trial + (CHECKED_WITH_WORKERS if workers_of(self._data) else 0)
+        numbers = range(self._trial, min(last, self._taken) + 1)
         return all(self._is_as_it_was(number, next(batches, END)) for number in numbers)
 
     def _start_from(self, snapshot: Snapshot, taken: int) -> Iterator[Any]:
         self._ready_loader(taken, None)
         if "loader" in snapshot:
             self._data.load_state_dict(decode(copied(snapshot["loader"])))
-            self._sources.set_streams(self._pass["before_iter"])
+            self._data_state.set_rng_state(self._pass["before_iter"])
         else:
-            self._sources.restore(snapshot, again=True)
+            self._data_state.restore(snapshot, again=True)
         batches = start_pass(self._data)
-        self._sources.set_streams(snapshot)
+        self._data_state.set_rng_state(snapshot)
         return batches
 
     def _start(self, first: int = 0, again: int | None = None) -> Iterator[Any]:
@@ -103,16 +110,16 @@ class Replay:
             if not has_live_workers(self._data):
                 start_pass(self._data)
         elif has_live_workers(self._data):
-            self._data._iterator = None  # The pass began by starting them.
-        self._sources.restore(self._pass["before_iter"], between_passes=True)
+            drop_workers(self._data)  # The pass began by starting them.
+        self._data_state.restore(self._pass["before_iter"], between_passes=True)
         batches = start_pass(self._data)
-        self._sources.set_streams(self._pass.get("before_first", self._pass["before_iter"]))
+        self._data_state.set_rng_state(self._pass.get("before_first", self._pass["before_iter"]))
         return batches
 
     def _ready_loader(self, first: int, again: int | None) -> None:
         if self._is_ours() and self._pass["loader"]:
-            self._data._take_up(self._pass["loader"])
-            self._data._skipping = (first, again)
+            self._data.seeding.load_state_dict(self._pass["loader"])
+            self._data.seeding.skip = (first, again)
 
     def _walk(self, to_end: bool) -> Iterator[Any]:
         data, taken = self._data, self._taken
@@ -122,13 +129,13 @@ class Replay:
             and workers_of(data)
             and not self._has_own_draws()
         ):
-            latest = max((number for number in self._witnesses if number <= taken), default=0)
+            latest = max((number for number in self._checksums if number <= taken), default=0)
             batches = self._start(taken, latest - 1 if latest else None)
             self.differs = bool(latest) and not self._is_as_it_was(latest, next(batches, END))
         else:
             batches = self._start()
             # torchdata's iterator counts what it hands out, which matters while its pass lasts.
-            can_skip = to_end or type(batches) is _SingleProcessDataLoaderIter
+            can_skip = to_end or is_plain_iterator(batches)
             if can_skip and self._is_indexed() and not workers_of(data):
                 self._skip(batches, to_end)
                 return batches
@@ -141,20 +148,21 @@ class Replay:
         """Draw the sampler's indices, and load one batch to see that the dataset is the same."""
         if not self._taken:
             return
-        indices = list(itertools.islice(batches._sampler_iter, 1))
-        after_first = self._sources.streams()
-        indices += itertools.islice(batches._sampler_iter, min(self._taken, self._mark) - 1)
+        sampler = index_iterator(batches)
+        indices = list(itertools.islice(sampler, 1))
+        after_first = self._data_state.rng_state()
+        indices += itertools.islice(sampler, min(self._taken, self._trial) - 1)
         count = len(indices) + sum(
-            1 for _ in itertools.islice(batches._sampler_iter, self._taken - len(indices) + to_end)
+            1 for _ in itertools.islice(sampler, self._taken - len(indices) + to_end)
         )
         self._note_draws(after_first)
         self.differs = count < self._taken
-        if not self.differs and not self.is_tangled and len(indices) in self._witnesses:
+        if not self.differs and not self.shares_rng and len(indices) in self._checksums:
             if len(indices) == 1:
-                self._sources.set_streams(after_first)
+                self._data_state.set_rng_state(after_first)
             else:
-                self._sources.restore(self._pass["before_mark"], only="data.dataset")
-            batch = batches._dataset_fetcher.fetch(indices[-1])
+                self._data_state.restore(self._pass["before_mark"], only="data.dataset")
+            batch = dataset_fetcher(batches).fetch(indices[-1])
             self.differs = not self._is_as_it_was(len(indices), batch)
 
     def _load(self, batches: Iterator[Any], count: int) -> None:
@@ -165,7 +173,7 @@ class Replay:
             self.differs |= not self._is_as_it_was(number, batch)
             if batch is END:
                 break
-            after_first = after_first or self._sources.streams()
+            after_first = after_first or self._data_state.rng_state()
             if not has_said and time.perf_counter() - began > _LONG_SECONDS and number < count:
                 has_said = True
                 say(
@@ -175,9 +183,9 @@ class Replay:
             self._note_draws(after_first)
 
     def _note_draws(self, after_first: Snapshot) -> None:
-        """A stream that the data has moved must now be where the run had it."""
-        reached = self._sources.streams()
-        self.is_tangled = any(
+        """A generator that the data has moved must now be where the run had it."""
+        reached = self._data_state.rng_state()
+        self.shares_rng = any(
             not is_same(state, after_first[kind].get(name))
             and not is_same(state, self._now[kind].get(name))
             for kind, states in reached.items()
@@ -187,7 +195,7 @@ class Replay:
     def _is_as_it_was(self, number: int, batch: Any) -> bool:
         if batch is END:
             return False
-        return number not in self._witnesses or self._witnesses[number] == fingerprint(batch)
+        return number not in self._checksums or self._checksums[number] == sampled_checksum(batch)
 
     def _is_ours(self) -> bool:
         return isinstance(self._data, stoker_data.DataLoader)
@@ -201,11 +209,11 @@ class Replay:
         return is_plain and not isinstance(self._data.dataset, IterableDataset)
 
     def _has_state(self) -> bool:
-        return "loader" in self._now or bool(self._sources.stateful())
+        return "loader" in self._now or bool(self._data_state.stateful())
 
     def _has_own_draws(self) -> bool:
         """Each worker has a copy of such a generator, which only loading brings forward."""
-        return any(path.startswith(_IN_WORKERS) for path in self._sources.generators())
+        return any(path.startswith(_IN_WORKERS) for path in self._data_state.generators())
 
     def _faster_way(self) -> str:
         if self._is_indexed() and not self._is_ours():
@@ -221,7 +229,7 @@ class Replay:
 
 
 def _counters(state: Any) -> Any:
-    """The numbers and lengths in a state that could be a place: not those of a generator."""
+    """The numbers and lengths in a state that could be a position: not those of a generator."""
     if isinstance(state, dict):
         return None if "bit_generator" in state else [_counters(item) for item in state.values()]
     if isinstance(state, list | tuple):

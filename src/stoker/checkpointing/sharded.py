@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.checkpointing.plain import SHARDED, map_tagged, map_tensors
-from stoker.distributed.sharding import is_sharded
+from stoker.checkpointing.serialization import SHARDED, map_tagged, map_tensors
+from stoker.distributed.fsdp import is_sharded
 
 FOLDER = "sharded"
 

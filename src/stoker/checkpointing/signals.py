@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and leave."""
+"""Turns SIGTERM and Ctrl-C into a request to suspend the run, and then into the process's exit."""
 
 import os
 import signal
@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
-from stoker.data.workers import SIGNALS, shielding_workers
-from stoker.engine.keeper import Departure
+from stoker.data.workers import SIGNALS, protect_workers
+from stoker.engine.control import StopRequest
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, request: Callable[[int], object]) -> None:
+        self._request = request
         self.received: int | None = None
         self.is_urgent = False
         """Ctrl-C has come a second time."""
@@ -22,46 +23,43 @@ class Signals:
         self._earlier: dict[int, Any] = {}
 
     @contextmanager
-    def caught(self, ask: Callable[[], object]) -> Iterator[None]:
+    def caught(self) -> Iterator[None]:
         """Only the main thread can catch signals. One that is ignored, as under nohup, stays so."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._ask: Callable[[], object] | None = ask
         _catching.append(self)
         try:
             for number in SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._earlier[number] = signal.signal(number, self._handle)
-            with shielding_workers():
+            with protect_workers():
                 yield
         finally:
-            self._ask = None
+            self._request = lambda number: None  # A handler that wraps ours may still call it.
             _catching[:] = [other for other in _catching if other is not self]
             for caught, handler in self._earlier.items():
                 if signal.getsignal(caught) == self._handle:
                     signal.signal(caught, handler)
 
-    def leave(self) -> NoReturn:
+    def exit(self, number: int) -> NoReturn:
         """End as the signal would have, after any handler that the script has for it."""
-        assert self.received is not None
-        earlier = self._earlier[self.received]
+        earlier = self._earlier.get(number)
         if callable(earlier) and earlier is not signal.default_int_handler:
-            earlier(self.received, None)
-        if self.received == signal.SIGINT:
+            earlier(number, None)
+        if number == signal.SIGINT:
             raise KeyboardInterrupt from None
-        raise SystemExit(128 + self.received)
+        raise SystemExit(128 + number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Schedulers and launchers repeat their SIGTERM. Only a person's second Ctrl-C means hurry.
         self.is_urgent = self.received is not None and number == signal.SIGINT
         self.received = number if self.received is None or self.is_urgent else self.received
         if self.is_urgent or self.has_nothing_to_save:
-            raise Departure
-        if self._ask is not None:
-            self._ask()
+            raise StopRequest("suspend")
+        self._request(int(self.received))
 
-    def _give_up_in_child(self) -> None:
+    def release_in_child(self) -> None:
         """A forked child, such as a pool's, must obey `terminate`. It had better outlive Ctrl-C."""
         for number, earlier in self._earlier.items():
             if signal.getsignal(number) == self._handle:
@@ -84,7 +82,7 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     while _catching:
-        _catching.pop()._give_up_in_child()
+        _catching.pop().release_in_child()
     _after_fork()
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.checkpointing import sharded
 from stoker.checkpointing.files import write_part
-from stoker.distributed.group import Group, Solo
+from stoker.distributed.coordinator import Coordinator
 from stoker.storage.checkpoints import PARTIAL, clear_up
 from stoker.storage.manifest import entry_for, sync_folder, write_manifest
 
@@ -21,9 +21,11 @@ class Contents(NamedTuple):
     sharded: dict[str, Any]
 
 
-def add(path: Path, contents: Contents, group: Group | Solo, abandoned: threading.Event) -> None:
+def add(
+    path: Path, contents: Contents, coordinator: Coordinator, abandoned: threading.Event
+) -> None:
     """The checkpoint takes its name only when all ranks have written, synced and checked theirs."""
-    folder, is_first = path.parent, group.rank == 0
+    folder, is_first = path.parent, coordinator.rank == 0
     partial = folder / PARTIAL
 
     def prepare() -> None:
@@ -34,7 +36,7 @@ def add(path: Path, contents: Contents, group: Group | Solo, abandoned: threadin
     def write() -> dict[str, Any]:
         parts = contents.files.items()
         entries = {name: write_part(partial / name, part, abandoned) for name, part in parts}
-        for pattern in (f"__{group.rank}_*", ".metadata")[: 1 + is_first]:
+        for pattern in (f"__{coordinator.rank}_*", ".metadata")[: 1 + is_first]:
             for shard in partial.glob(f"{sharded.FOLDER}/{pattern}"):
                 entries[f"{sharded.FOLDER}/{shard.name}"] = entry_for(shard)
                 sync_folder(shard.parent)
@@ -48,12 +50,12 @@ def add(path: Path, contents: Contents, group: Group | Solo, abandoned: threadin
             sync_folder(folder.parent)
 
     try:
-        group.attempt("a checkpoint's folder", prepare)
+        coordinator.run_on_all("a checkpoint's folder", prepare)
         if contents.sharded:
-            sharded.write(partial, contents.sharded, group.process_group)
-        written = group.attempt("a checkpoint's files", write)
+            sharded.write(partial, contents.sharded, coordinator.process_group)
+        written = coordinator.run_on_all("a checkpoint's files", write)
         files = {name: entry for entries in written for name, entry in entries.items()}
-        group.attempt("a checkpoint's manifest", commit)
+        coordinator.run_on_all("a checkpoint's manifest", commit)
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = f"the disk is full ({error.strerror})" if is_full else error.strerror or error

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stoker.checkpointing import store
-from stoker.checkpointing.plain import like, map_tensors
-from stoker.distributed.group import Group, Solo
+from stoker.checkpointing.serialization import like, map_tensors
+from stoker.distributed.coordinator import Coordinator
 from stoker.storage import checkpoints
 
 
@@ -28,22 +28,25 @@ class Writer:
         self,
         folder: Path,
         contents: store.Contents,
-        group: Group | Solo,
+        coordinator: Coordinator,
         on_failure: Callable[[], object] | None,
     ) -> str:
         """Returns its name. Without `on_failure` the write is waited for, so nothing is copied."""
         self.wait()
         self._abandoned.clear()
         name = checkpoints.next_name(folder, contents.summary["iteration"])
-        path: Path = folder / group.gather("a checkpoint's name", name)[0]
+        path: Path = folder / coordinator.gather("a checkpoint's name", name)[0]
         if on_failure is None or not self._background:
-            self._write(path, contents, group)
+            self._write(path, contents, coordinator)
             return path.name
-        copy, sibling = store.Contents(*self._buffers.copy(list(contents))), group.sibling()
+        copy, for_thread = (
+            store.Contents(*self._buffers.copy(list(contents))),
+            coordinator.for_thread(),
+        )
 
         def work() -> None:
             try:
-                self._write(path, copy, sibling)
+                self._write(path, copy, for_thread)
             except BaseException as error:
                 self.error = error
                 on_failure()
@@ -68,9 +71,9 @@ class Writer:
             self.error = None
         self.wait()
 
-    def _write(self, path: Path, contents: store.Contents, group: Group | Solo) -> None:
-        store.add(path, contents, group, self._abandoned)
-        if group.rank == 0:
+    def _write(self, path: Path, contents: store.Contents, coordinator: Coordinator) -> None:
+        store.add(path, contents, coordinator, self._abandoned)
+        if coordinator.rank == 0:
             checkpoints.prune(path.parent, self._keep)
 
 

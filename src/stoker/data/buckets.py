@@ -1,6 +1,6 @@
 """Batches samples of similar length together, so that little of a batch is padding."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 
 from stoker.arguments import whole_number
 from stoker.data.passes import Passes
-from stoker.data.shards import Share
+from stoker.data.shards import RankAndSize
 from stoker.lengths import read_lengths
 
 _SIMILAR = 1.04
@@ -51,7 +51,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
         self.shuffle = shuffle
         self.seed = whole_number("seed", seed, 0)
-        self._share = Share(rank, world_size)
+        self._rank_and_size = RankAndSize(rank, world_size)
         self._passes = Passes()
 
         sizes = np.array(read_lengths(lengths), np.int64)
@@ -68,7 +68,7 @@ class BucketBatchSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a pass."""
-        _, world_size = self._share()
+        _, world_size = self._rank_and_size()
         rounds = -(-(len(self._bounds) - 1) // world_size)
         if rounds * world_size > (count := len(self._ceilings)):
             raise ValueError(
@@ -79,7 +79,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         return rounds
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _Pass(self)
+        return _Pass(self._passes, self._batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of this epoch. Until this is called, passes count as epochs."""
@@ -94,7 +94,7 @@ class BucketBatchSampler(Sampler[list[int]]):
 
     def _batches(self, epoch: int, repeat: int) -> list[NDArray[np.intp]]:
         """This rank's, for one pass. At each step the ranks get neighbours in length."""
-        rank, world_size = self._share()
+        rank, world_size = self._rank_and_size()
         spans = np.array(_split(self._bounds, len(self) * world_size)).reshape(-1, world_size, 2)
         order = np.arange(len(self._ceilings))
         if self.shuffle:
@@ -112,16 +112,16 @@ class _Pass(Iterator[list[int]]):
     Its state is what torchdata's `StatefulDataLoader` resumes from.
     """
 
-    def __init__(self, sampler: BucketBatchSampler) -> None:
-        self._sampler = sampler
+    def __init__(self, passes: Passes, draw: Callable[..., list[NDArray[np.intp]]]) -> None:
+        self._passes, self._draw = passes, draw
         self._name: list[int] = []
         self._batches: list[NDArray[np.intp]] = []
         self._given = 0
 
     def __next__(self) -> list[int]:
         if not self._batches:
-            self._name = self._name or list(self._sampler._passes.begin())
-            self._batches = self._sampler._batches(*self._name)
+            self._name = self._name or list(self._passes.begin())
+            self._batches = self._draw(*self._name)
         if self._given >= len(self._batches):
             raise StopIteration
         self._given += 1

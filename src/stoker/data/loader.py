@@ -1,15 +1,21 @@
 """A `DataLoader` whose batches depend on its seed, the epoch and their number, and nothing else."""
 
 import operator
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data as torch_data
 
 from stoker.data.parts import epoch_attributes, parts_of
-from stoker.data.passes import Passes
-from stoker.data.seeded import Batches, Seeds, Stream, Tickets, WorkerInit, as_it_is
+from stoker.data.seeding import (
+    BatchKeySampler,
+    SeededIterableDataset,
+    SeededMapDataset,
+    Seeding,
+    Seeds,
+    WorkerInit,
+    no_collate,
+)
 from stoker.distributed import rank
 from stoker.messages import describe
 
@@ -22,7 +28,7 @@ _CHOSEN_SEEDS = range(2**32)
 class DataLoader(torch_data.DataLoader[Sample]):
     """torch's `DataLoader`, with the order and each batch seeded from `seed` and the epoch.
 
-    Random augmentation gives the same batches for any `num_workers`, the global streams are left
+    Random augmentation gives the same batches for any `num_workers`, the global RNG state is left
     alone, and a resume skips batches without loading them. `seed` is by default the one given to
     `torch.manual_seed`. Each pass is a new epoch, unless `set_epoch` says which it is.
 
@@ -37,26 +43,18 @@ class DataLoader(torch_data.DataLoader[Sample]):
         if seed is not None and not hasattr(seed, "__index__"):
             raise TypeError(f"seed= is {describe(seed)}, not a whole number or None.")
         super().__init__(*args, **kwargs)
-        self._given_seed = None if seed is None else operator.index(seed)
-        self._seed = self._given_seed
-        if seed is None and self.generator is not None:
-            self._seed = self.generator.initial_seed()
-        elif seed is None and torch.initial_seed() in _CHOSEN_SEEDS:
-            self._seed = torch.initial_seed()
-        self._passes = Passes()
-        self._told_epoch: int | None = None
-        self._skipping: tuple[int, int | None] = (0, None)  # For the next pass: see Tickets.
+        chosen = torch.initial_seed() if torch.initial_seed() in _CHOSEN_SEEDS else None
+        default = chosen if self.generator is None else self.generator.initial_seed()
+        self.seeding = Seeding(None if seed is None else operator.index(seed), default)
         self._kept: torch_data.DataLoader[Any] | None = None  # It holds the persistent workers.
 
     @property
     def seed(self) -> int:
-        if self._seed is None:  # The script may seed torch after it has built its loaders.
-            self._seed = torch.initial_seed()
-        return self._seed
+        return self.seeding.seed
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next pass belongs to, also to a sampler or dataset that asks."""
-        self._set_own_epoch(epoch)
+        self.seeding.set_epoch(epoch)
         for part in parts_of(self)[1:]:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
@@ -64,34 +62,42 @@ class DataLoader(torch_data.DataLoader[Sample]):
     def __iter__(self) -> Any:
         if isinstance(self.dataset, torch_data.IterDataPipe):
             return super().__iter__()  # torch shards and seeds these by rules of their own.
-        key = (self.seed % 2**64, *self._passes.begin())
-        (first, again), self._skipping = self._skipping, (0, None)
+        name = (self.seed % 2**64, *self.seeding.passes.begin())
+        (first, again), self.seeding.skip = self.seeding.skip, (0, None)
         # Ranks share the order, as a sampler that shards it needs, but not the augmentation.
-        seeds = Seeds.of(*key, 1 + rank())
+        seeds = Seeds.of(*name, 1 + rank())
         if isinstance(self.dataset, torch_data.IterableDataset):
             size, collate = self.batch_size, self.collate_fn
-            stream = Stream(self.dataset, collate, size, self.drop_last, seeds, first)
+            stream = SeededIterableDataset(
+                self.dataset, collate, size, self.drop_last, seeds, first
+            )
             return iter(self._plain(stream, None, seeds, persistent=False))
 
         is_batched = self.batch_sampler is not None
         sampler = self.batch_sampler if is_batched else self.sampler
-        tickets = Tickets(sampler, Seeds.of(*key, 0), seeds, self._worker_epoch(), first, again)
+        keys = BatchKeySampler(
+            sampler, Seeds.of(*name, 0), seeds, self._worker_epoch(), first, again
+        )
         if self._kept is not None:
-            vars(self._kept.sampler).update(vars(tickets))
+            vars(self._kept.sampler).update(vars(keys))
             return iter(self._kept)
-        batches = Batches(self.dataset, self.collate_fn, is_batched)
-        loader = self._plain(batches, tickets, seeds, self.persistent_workers)
+        batches = SeededMapDataset(self.dataset, self.collate_fn, is_batched)
+        loader = self._plain(batches, keys, seeds, self.persistent_workers)
         self._kept = loader if self.persistent_workers else None
         return iter(loader)
 
     def _plain(
-        self, batches: Batches | Stream, tickets: Tickets | None, seeds: Seeds, persistent: bool
+        self,
+        batches: SeededMapDataset | SeededIterableDataset,
+        keys: BatchKeySampler | None,
+        seeds: Seeds,
+        persistent: bool,
     ) -> torch_data.DataLoader[Any]:
         return torch_data.DataLoader(
             batches,
             batch_size=None,
-            sampler=tickets,
-            collate_fn=as_it_is,
+            sampler=keys,
+            collate_fn=no_collate,
             generator=torch.Generator().manual_seed(seeds.for_torch),
             num_workers=self.num_workers,
             persistent_workers=persistent,
@@ -106,15 +112,4 @@ class DataLoader(torch_data.DataLoader[Sample]):
     def _worker_epoch(self) -> int | None:
         if not self.persistent_workers or not callable(getattr(self.dataset, "set_epoch", None)):
             return None
-        return next(iter(epoch_attributes(self.dataset).values()), self._told_epoch)
-
-    def _set_own_epoch(self, epoch: int) -> None:
-        self._passes.set_epoch(epoch)
-        self._told_epoch = self._passes.upcoming[0]
-
-    def _progress(self) -> dict[str, Any]:
-        return {"seed": self.seed, "epoch": self._told_epoch, **self._passes.state_dict()}
-
-    def _take_up(self, progress: Mapping[str, Any]) -> None:
-        self._seed, self._told_epoch = progress["seed"], progress["epoch"]
-        self._passes.load_state_dict(progress)
+        return next(iter(epoch_attributes(self.dataset).values()), self.seeding.epoch)

@@ -1,4 +1,4 @@
-"""What a loader is made of."""
+"""Looks inside any loader: its length, its samplers and its dataset."""
 
 import re
 from collections.abc import Iterator

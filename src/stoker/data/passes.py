@@ -1,4 +1,4 @@
-"""Numbers the passes over some data, so that each can have a seed of its own."""
+"""Numbers the passes over some data, so that each can have its own seed."""
 
 import operator
 from collections.abc import Mapping

@@ -10,8 +10,8 @@ from stoker.data.parts import length_of
 from stoker.messages import describe
 
 
-class Share:
-    """Which of how many. Asked each time, since a script may join its process group later."""
+class RankAndSize:
+    """The rank and world size. Looked up at each call: a script may join its group later."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank, 0)
@@ -52,7 +52,7 @@ class ShardSampler(Sampler[int]):
                 "DataLoader(dataset, sampler=ShardSampler(dataset))."
             )
         self.dataset = dataset
-        self._share = Share(rank, world_size)
+        self._rank_and_size = RankAndSize(rank, world_size)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._indices())
@@ -61,5 +61,5 @@ class ShardSampler(Sampler[int]):
         return len(self._indices())
 
     def _indices(self) -> range:
-        rank, world_size = self._share()
+        rank, world_size = self._rank_and_size()
         return range(rank, len(self.dataset), world_size)

@@ -1,4 +1,4 @@
-"""Keeps a loader's workers alive through a signal to the process group, and no longer than us.
+"""Keeps a loader's workers alive through a signal to the process group, until their parent ends.
 
 A scheduler's SIGTERM and a terminal's Ctrl-C reach the workers too. If they died of it, torch would
 raise in the middle of the step, and there would be no whole iteration to save.
@@ -25,7 +25,7 @@ _started: ContextVar["weakref.WeakSet[Any] | None"] = ContextVar("started", defa
 
 
 @contextmanager
-def shielding_workers() -> Iterator[None]:
+def protect_workers() -> Iterator[None]:
     """Within the block, the workers that `start_pass` starts ignore SIGINT and SIGTERM."""
     started: weakref.WeakSet[Any] = weakref.WeakSet()
     token = _started.set(started)
@@ -45,9 +45,9 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
         return iter(data)
     with ExitStack() as undo:
         undo.callback(setattr, data, "worker_init_fn", data.worker_init_fn)
-        data.worker_init_fn = _Shield(data.worker_init_fn)
+        data.worker_init_fn = _IgnoreSignals(data.worker_init_fn)
         if (data.multiprocessing_context or multiprocessing).get_start_method() == "fork":
-            # The mask is inherited, and covers the time until the shield is up.
+            # The mask is inherited, and covers the time until the worker has set its handlers.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         batches: Any = iter(data)
@@ -60,8 +60,8 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
         return batches  # type: ignore[no-any-return]
 
 
-class _Shield:
-    """A `worker_init_fn` that goes on to the user's."""
+class _IgnoreSignals:
+    """A `worker_init_fn` that also calls the user's."""
 
     def __init__(self, init: Callable[[int], object] | None) -> None:
         self._init = init

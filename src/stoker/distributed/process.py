@@ -1,4 +1,4 @@
-"""This process's place among those that `torchrun` started."""
+"""Joins the process group that `torchrun` has set up, and tells this process's rank."""
 
 import atexit
 import os

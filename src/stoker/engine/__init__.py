@@ -1,1 +1,1 @@
-"""The loop, and the handlers and extensions that hang on it. It knows no particular extension."""
+"""The engine and its parts. It knows no particular extension."""

@@ -1,23 +1,50 @@
-"""`Engine`: starts, steers and ends runs."""
+"""`Engine`: the public interface to the loop, its handlers and its control."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from stoker.engine.extensible import Extensible
-from stoker.engine.feed import check_data, enclosing_data
-from stoker.engine.joining import joined
-from stoker.engine.keeper import Departure
+from stoker.distributed import rank
+from stoker.engine.control import Reason, RunControl, StopRequest
+from stoker.engine.dispatcher import EVENTS_WITH_VALUE, Dispatcher
+from stoker.engine.extension import Extension
+from stoker.engine.extension_list import ExtensionList, check_extension
+from stoker.engine.fetcher import check_data, reading
+from stoker.engine.handlers import HandlerInfo, RemovableEventHandle
+from stoker.engine.hook import RunHook
 from stoker.engine.limits import load_position, plan_run, save_position
-from stoker.engine.state import State
-from stoker.engine.steering import Pausable
-from stoker.reporting.reports import receiver
-from stoker.storage.folder import Name
+from stoker.engine.live import LiveState
+from stoker.engine.loop import Loop, Pausable
+from stoker.engine.loop_state import LoopState
+from stoker.engine.ranks import Ranks
+from stoker.engine.state import State, Unstarted
+from stoker.engine.triggers import Trigger
+from stoker.messages import describe
+from stoker.reporting.keys import Keys, KeysLike
+from stoker.reporting.reports import Reports, reporting_to
+from stoker.reporting.routes import Listener, Source
+from stoker.storage.folder import Name, RunFolder
 from stoker.storage.record import RunRecord, Start
 
+Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-class Engine(Extensible):
+
+class _RequestFlag:
+    """Shows one of the control's requests as an attribute of the engine, as Ignite has them."""
+
+    def __init__(self, reason: Reason) -> None:
+        self._reason = reason
+
+    def __get__(self, engine: "Engine | None", owner: type) -> bool | str:
+        return engine is not None and engine.control.get(self._reason)
+
+    def __set__(self, engine: "Engine", value: bool | str) -> None:
+        engine.control.request(self._reason, value)
+
+
+class Engine:
     """Calls a step on each batch, fires events, and averages what is reported.
 
     The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files.
@@ -28,14 +55,30 @@ class Engine(Extensible):
     {'double': 4.0}
     """
 
+    should_terminate = _RequestFlag("stop")
+    should_terminate_single_epoch = _RequestFlag("end_epoch")
+    should_interrupt = _RequestFlag("pause")
+
     def __init__(
         self, process_function: Callable[..., Any], *, out: Name | None = None, alone: bool = False
     ) -> None:
-        super().__init__(process_function, out)
-        self._joins = not alone
-        self._user_keys: list[str] = []
-        self._inside_run = False
+        self.state = State(iteration=Unstarted.of("iteration"), epoch=Unstarted.of("epoch"))
+        self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
+        self.files = RunFolder(out)
+        self.state_dict_user_keys: list[str] = []
+        """Append the names of your own attributes of the state, to have them saved."""
+
         self.run_record = RunRecord()
+        reports, loop_state = Reports(self.state), LoopState(self.state)
+        self.dispatcher = Dispatcher(reports, Engine)
+        self.control = RunControl(loop_state, self.dispatcher.wake)
+        self.extensions = ExtensionList(self.dispatcher, reports.routes, self.files)
+        self.ranks = Ranks(self.control, self.dispatcher, reports, alone)
+        self.loop = Loop(
+            process_function, loop_state, reports, self.control, self.dispatcher, self.extensions
+        )
+        self._run: Pausable | None = None  # It outlives a call of `run` that is paused.
+        self._is_inside_run = False
 
     def run(
         self,
@@ -50,123 +93,222 @@ class Engine(Extensible):
         limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
         `epoch_length` says how many iterations it has.
         """
-        if self._inside_run:
+        if self._is_inside_run:
             raise RuntimeError(
                 "run() was called on an engine from inside its own run. To evaluate, run a second "
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
-        if self._running is None:
-            self._keeper = next(filter(None, (e._run_keeper for e in self._extensions)), None)
-        with joined(self), self._keeper.hold(self) if self._keeper else nullcontext():
-            if self._prepare_run(data, max_epochs, max_iters, epoch_length):
-                self._advance()
+        if self._run is None:
+            self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
+        with self.ranks.joined(self.loop.step, self.extensions):
+            self.files.is_writer = rank() == 0 or self.ranks.coordinator.size == 1
+            try:
+                with self.loop.hook.enclose(self):
+                    if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
+                        self._is_inside_run = True
+                        with reporting_to(self.loop.reports), reading(self.state.dataloader):
+                            next(run, None)
+            except StopRequest:
+                if not self.control.get("suspend"):  # It belongs to a run that encloses this one.
+                    raise
+            finally:
+                self._is_inside_run = False
+                self.control.clear("suspend")
         return self.state
 
     def terminate(self, skip_completed: bool = False) -> None:
         """End the run after the event that is firing. TERMINATE fires, and then COMPLETED."""
-        self.should_terminate = "skip_completed" if skip_completed else True
+        self.control.request("stop", "skip_completed" if skip_completed else True)
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         """End the epoch after the event that is firing. The next one starts the data again."""
-        self.should_terminate_single_epoch = (
-            "skip_epoch_completed" if skip_epoch_completed else True
-        )
+        self.control.request("end_epoch", "skip_epoch_completed" if skip_epoch_completed else True)
 
     def interrupt(self) -> None:
         """Make `run` return after the event that is firing. The next `run` goes on from there."""
-        self.should_interrupt = True
+        self.control.request("pause")
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Take the next batch, and those after it, from other data. The epoch keeps its length."""
         check_data(data)
         self.state.dataloader = data
-        self._keeps_data = True
-        self._feed.reset()
+        self.loop.fetcher.reset(keeps_data=True)
 
-    @property
-    def state_dict_user_keys(self) -> list[str]:
-        """Append the names of your own attributes of the state, to have them saved."""
-        return self._user_keys
+    def add_event_handler(
+        self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> RemovableEventHandle:
+        """Call `handler(*args, **kwargs)` on an event or trigger.
+
+        The engine is passed too if a required parameter is left for it. An extension is attached
+        whole, with this event as its trigger.
+        """
+        if isinstance(handler, type) and issubclass(handler, Extension):
+            check_extension(handler)
+        if not isinstance(handler, Extension) or handler is self.dispatcher.attaching:
+            serials = self.dispatcher.add(event_name, handler, args, kwargs)
+            return RemovableEventHandle(
+                self, event_name, lambda it: it.dispatcher.remove(lambda e: e.serial in serials)
+            )
+        if args or kwargs:
+            raise TypeError(
+                f"{type(handler).__name__} is an extension, and takes its arguments in its "
+                "constructor, not after it."
+            )
+        self.dispatcher.points(event_name)
+        self.extend(handler, trigger=event_name)
+        return RemovableEventHandle(self, event_name, lambda it: it.extensions.remove(handler))
+
+    def on(self, event_name: Any, *args: Any, **kwargs: Any) -> Callable[[Handler], Handler]:
+        """`add_event_handler` as a decorator."""
+        self.dispatcher.points(event_name)
+
+        def attach(handler: Handler) -> Handler:
+            self.add_event_handler(event_name, handler, *args, **kwargs)
+            return handler
+
+        return attach
+
+    def has_event_handler(self, handler: Callable[..., Any], event_name: Any = None) -> bool:
+        is_extension = event_name is None and handler in self.extensions
+        return is_extension or any(
+            e.handler == handler for e in self.dispatcher.entries(event_name)
+        )
+
+    def remove_event_handler(self, handler: Callable[..., Any], event_name: Any) -> None:
+        """Remove a handler, or one equal to it, from the event. An extension is detached whole."""
+        if isinstance(handler, Extension) and handler in self.extensions:
+            self.extensions.remove(handler)
+        elif serials := {
+            e.serial for e in self.dispatcher.entries(event_name) if e.handler == handler
+        }:
+            self.dispatcher.remove(lambda entry: entry.serial in serials)
+        else:
+            raise ValueError(
+                f"{describe(handler)} is not found among the handlers of {event_name}."
+            )
+
+    def handlers(self) -> list[HandlerInfo]:
+        """Each attached handler, with its event, its priority and whether it has run yet."""
+        ran = {entry.serial for entry in self.dispatcher.entries() if entry.has_run}
+        entries = self.dispatcher.entries()
+        return [HandlerInfo(e.handler, e.event, e.priority, e.serial in ran) for e in entries]
+
+    def register_events(
+        self, *event_names: Any, event_to_attr: Mapping[Any, str] | None = None
+    ) -> None:
+        """Make events of your own known: strings, or members of an `EventEnum`.
+
+        `event_to_attr` names the attribute of the state that an event's filters count by.
+        """
+        self.dispatcher.register(event_names, event_to_attr)
+        self.dispatcher.add_counters(self.state)
+
+    def has_registered_events(self, event: Any) -> bool:
+        return event in self._allowed_events
+
+    def fire_event(self, event_name: Any) -> None:
+        """Run the handlers of a registered event now."""
+        handlers = self.dispatcher.handlers_of(event_name)
+        self.dispatcher.fire(self, handlers, *[None] * (handlers.event in EVENTS_WITH_VALUE))
+
+    def defer(self, callback: Callable[[Any], object]) -> None:
+        """Call `callback(engine)` once, later in the event that is firing, at its priority.
+
+        It runs after the handlers of the same priority. Outside any event it runs at once.
+        """
+        self.dispatcher.defer(self, callback)
+
+    def extend(self, *extensions: Extension, trigger: Trigger | None = None) -> None:
+        """Attach extensions, all or none. A `trigger` replaces their own."""
+        self.extensions.add(self, extensions, trigger)
+
+    def listen(
+        self, listener: Listener, keys: KeysLike = None, *, source: Source | None = None
+    ) -> None:
+        """Call `listener(key, value, weight)` for each reported value, such as `Window.add`.
+
+        A value is a float, a media wrapper, or a float64 tensor that is still on its accelerator.
+        `source` narrows it to what the "step" reports, or to what any "handler" does.
+        """
+        self.loop.reports.routes.listen(listener, Keys(keys), source, self.dispatcher.attaching)
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """`epoch_length`, `iteration`, the run's limit and the user's keys."""
-        return save_position(self.state, self._user_keys)
+        return save_position(self.state, self.state_dict_user_keys)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Set where the next run starts. `epoch` may stand in place of `iteration`."""
-        load_position(self.state, state_dict, self._user_keys)
+        load_position(self.state, state_dict, self.state_dict_user_keys)
 
-    def _prepare_run(
-        self,
-        data: Iterable[Any] | None,
-        max_epochs: int | None,
-        max_iters: int | None,
-        epoch_length: int | None,
-    ) -> bool:
-        """False if a saved run turns out to have finished."""
-        paused = self._running is not None
-        is_shared = self._reports.epoch._exchange is not None  # Other ranks may have all the data.
-        resumes = self._keeper is not None and self._keeper.resumes
-        if resumes and (max_epochs, max_iters) != (None, None):
-            self.state.max_epochs = self.state.max_iters = None  # The counters come from the save.
-        fresh = plan_run(
-            self.state,
-            data,
-            max_epochs,
-            max_iters,
-            epoch_length,
-            paused=paused,
-            may_be_empty=is_shared,
-        )
-        self._prepare_state()
-        if fresh and self._running is not None:
-            self._running.close()
-        # Counters that were set back to 0 mean the same, and are what extensions go by.
-        from_scratch = self._running is None and self.state.iteration == 0 and not resumes
-        if from_scratch:
-            self._reports.reset()
-            self._epochs_are_equal = True
-        if self._running is None:
-            start: Start = "resumed" if resumes else "fresh" if from_scratch else "continued"
+    @property
+    def out(self) -> Path | None:
+        """The run's folder. It is created when a run starts."""
+        return self.files.out
+
+    @property
+    def live(self) -> LiveState:
+        """`engine.live.epoch`, as a handler's argument, is the state's `epoch` at each call."""
+        return LiveState(self)
+
+    @property
+    def reported_keys(self) -> list[str]:
+        """Every key that has been reported in this run."""
+        return list(self.loop.reports.routes.seen)
+
+    @property
+    def last_event_name(self) -> Any:
+        """The event that is firing, or else the last one that fired."""
+        return self.dispatcher.last_event
+
+    @last_event_name.setter
+    def last_event_name(self, event: Any) -> None:
+        self.dispatcher.last_event = event
+
+    @property
+    def _allowed_events(self) -> list[Any]:
+        """Read by Ignite's progress bar."""
+        return list(self.dispatcher.events)
+
+    def _prepare_run(self, data: Iterable[Any] | None, *limits: int | None) -> Pausable | None:
+        """The paused run, or a new one. None if a saved run turns out to have finished."""
+        state, loop, is_paused = self.state, self.loop, self._run is not None
+        resumes = not is_paused and loop.hook.has_saved_run(self)
+        if resumes and limits[:2] != (None, None):
+            state.max_epochs = state.max_iters = None  # The counters come from the save.
+        is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
+        restarts = plan_run(state, data, *limits, paused=is_paused, may_be_empty=is_shared)
+        loop.state.counters = state  # The user may have replaced it.
+        loop.reports.follow(state)
+        self.dispatcher.add_counters(state)
+        if restarts and self._run is not None:
+            self._run.close()
+        if not loop.fetcher.keeps_data:
+            state.dataloader = data
+        if self._run is None:
+            start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
             self.run_record = RunRecord(start)
-        self.files._begin(from_scratch)
-        if not self._keeps_data:
-            self.state.dataloader = data
-        if self._keeper and self._running is None and not self._keeper.restore(self, data):
-            return False
+            self.files.start(start == "fresh")
+            loop.reset(start == "fresh")
+            if not loop.hook.restore(self, data):
+                return None
+            self._run = self._run_and_close()
         self.logger.info(
-            "Run %s at iteration %d.", "starts" if from_scratch else "goes on", self.state.iteration
+            "Run %s at iteration %d.", "goes on" if state.iteration else "starts", state.iteration
         )
-        if self._running is None:
-            self._running = self._guarded_run()
-        return True
+        return self._run
 
-    def _advance(self) -> None:
-        """Run to the end, or to the next `interrupt`."""
-        assert self._running is not None
-        self._inside_run = True
-        reports_token = receiver.set(self._reports)
-        data_token = enclosing_data.set((*enclosing_data.get(), self.state.dataloader))
+    def _run_and_close(self) -> Pausable:
+        self.extensions.are_running = True
         try:
-            next(self._running, None)
-        finally:
-            enclosing_data.reset(data_token)
-            receiver.reset(reports_token)
-            self._inside_run = False
-
-    def _guarded_run(self) -> Pausable:
-        try:
-            yield from self._run_epochs()
-        except (GeneratorExit, Departure):  # A paused run was given up, or a signal came.
+            yield from self.loop.run(self)
+        except (GeneratorExit, StopRequest):  # A paused run was given up, or this one suspended.
             raise
         except BaseException as error:
-            if self._team:  # The run ends here, whatever a handler makes of the error.
-                self._team.group.leave()
-            if not self._offer(error):
+            self.ranks.leave()  # The run ends here, whatever a handler makes of the error.
+            if not self.loop.handle_exception(self, error):
                 raise
         finally:
-            self._running = None
-            self._keeps_data = False
-            self._feed.reset()
-            self._close_extensions()
+            self._run, self.extensions.are_running = None, False
+            self.loop.fetcher.reset(keeps_data=False)
+            self.extensions.call_each(lambda extension: extension.close())

@@ -1,15 +1,24 @@
 """The base class of extensions."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.keeper import Keeper
+from torch import Tensor
+
+from stoker.engine.hook import RunHook
 from stoker.engine.triggers import Trigger
 from stoker.events import Priority
 
 if TYPE_CHECKING:
     from stoker.engine.engine import Engine
+
+_DESCRIBES = {
+    "runs_on_resume": {"__call__"},
+    "modifies_objects": {"attach"},
+    "reports_any_key": {"__call__", "attach"},
+}
+"""A subclass that overrides one of these methods does not inherit what was declared about it."""
 
 
 def _attaching_whole(hook: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
@@ -20,7 +29,7 @@ def _attaching_whole(hook: Callable[[Any, "Engine"], None]) -> Callable[[Any, "E
 
     @functools.wraps(hook)
     def attach(self: "Extension", engine: "Engine") -> None:
-        if engine._attaching is not self:
+        if engine.dispatcher.attaching is not self:
             engine.extend(self)
         else:
             hook(self, engine)
@@ -50,7 +59,21 @@ class Extension:
     """When the engine calls it. With None it only listens to what `attach` asks for."""
     priority: float = Priority.EDITOR
     """Also the priority of its methods, when they are attached as handlers."""
-    _run_keeper: Keeper | None = None
+
+    state_key: str | None = None
+    """What checkpoints know its state by. By default, its class's name and its `name`."""
+    state_is_shared = False
+    """Whether its state is the same on all ranks. If so, only rank 0's is saved."""
+    runs_on_resume = True
+    """Whether a trigger of STARTED calls it again when a saved run is resumed."""
+    modifies_objects = True
+    """Whether the handlers that `attach` adds may change the model or another saved object."""
+    reports_any_key = True
+    """False if it reports nothing, or else has the priority WRITER and reports in every call."""
+    owned_data: Iterable[Any] | None = None
+    """Data that it reads itself. Checkpoints hold the RNG state of that data's generators."""
+    run_hook: RunHook | None = None
+    """How it saves and resumes the whole run, if it does. An engine has at most one."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -58,6 +81,9 @@ class Extension:
             cls.name = cls.__name__
         if "attach" in vars(cls):
             cls.attach = _attaching_whole(cls.attach)  # type: ignore[method-assign]
+        for declaration, methods in _DESCRIBES.items():
+            if methods & vars(cls).keys() and declaration not in vars(cls):
+                setattr(cls, declaration, True)
 
     def __call__(self, engine: "Engine") -> None:
         """Do the work. Called on the trigger."""
@@ -74,4 +100,10 @@ class Extension:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up the progress that `state_dict` gave."""
+        """Restore the progress that `state_dict` gave."""
+
+    def before_save(self, engine: "Engine", parameters: Mapping[str, Tensor]) -> None:
+        """Check the named objects' parameters before a save, and raise to prevent it."""
+
+    def after_resume(self, engine: "Engine") -> None:
+        """Called once a saved run has been restored for good, after STARTED's handlers."""

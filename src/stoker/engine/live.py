@@ -9,13 +9,13 @@ from stoker.messages import describe, name_of
 
 
 class Live:
-    """Stands for a value in a handler's arguments. A `doubt` is voiced on attaching."""
+    """Stands for a value in a handler's arguments. A `warning` is given when it is attached."""
 
-    def __init__(self, read: Callable[[], Any], label: str, doubt: str | None = None) -> None:
-        self.read, self.label, self.doubt = read, label, doubt
+    def __init__(self, read: Callable[[], Any], label: str, warning: str | None = None) -> None:
+        self.read, self.label, self.warning = read, label, warning
 
     def __getitem__(self, key: Any) -> "Live":
-        return Live(lambda: self.read()[key], f"{self.label}[{key!r}]", self.doubt)
+        return Live(lambda: self.read()[key], f"{self.label}[{key!r}]", self.warning)
 
     def __repr__(self) -> str:
         return self.label
@@ -61,9 +61,9 @@ class LiveState:
         if name.startswith("__"):
             raise AttributeError(name)
         engine = self._engine
-        doubt = None
+        warning = None
         # An unknown name may yet be set by a handler, so only a likely slip is worth a word.
         if not hasattr(engine.state, name):
             for near in get_close_matches(name, vars(engine.state), n=1, cutoff=0.8):
-                doubt = f"the state has no attribute {name!r} yet. Did you mean live.{near}?"
-        return Live(lambda: getattr(engine.state, name), f"engine.live.{name}", doubt)
+                warning = f"the state has no attribute {name!r} yet. Did you mean live.{near}?"
+        return Live(lambda: getattr(engine.state, name), f"engine.live.{name}", warning)

@@ -2,231 +2,305 @@
 
 import math
 import time
-from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from stoker.engine.feed import END, Feed, set_epoch
-from stoker.engine.limits import is_done
+from stoker.engine.control import RunControl, StopRequest
+from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.extension_list import ExtensionList
+from stoker.engine.fetcher import END, DataFetcher, set_epoch
+from stoker.engine.handlers import HandlerList
+from stoker.engine.hook import RunHook
+from stoker.engine.loop_state import LoopState
 from stoker.engine.signatures import step_takes_engine
-from stoker.engine.steering import EndOfEpoch, EndOfRun, Pausable, Steering
 from stoker.events import Events
 from stoker.messages import warn
 from stoker.reporting.batches import default_weight
+from stoker.reporting.reports import Reports, reporting_to
+
+Pausable = Generator[None, None, None]
 
 
-class _AtMaxIters(EndOfRun):
-    """Unwinds it when `max_iters` falls inside an epoch."""
+class Loop:
+    """`engine.loop`. It is given the engine at each call, so that the two form no cycle."""
 
-
-class Loop(Steering):
-    """The part of an engine that calls the step and says when each event fires.
-
-    After an iteration or an epoch its whole position is plain data, none of it in local variables:
-    the state's counters, `_in_epoch`, `_position`, `_ends_epoch`, the feed's count and the epoch's
-    window. A keeper saves that where the loop is at rest, and sets it when the run starts.
-    """
-
-    def __init__(self, step: Callable[..., Any]) -> None:
-        super().__init__()
-        self._process_function, self._step_takes_engine = step, step_takes_engine(step)
-        self._feed = Feed()
-        self._keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
-        self._epochs_are_equal = True  # False once a resume has changed `epoch_length`.
-        self._position = 0  # Iterations begun in this epoch.
-        self._ends_epoch = False  # The latest step was the last of an epoch of known length.
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        state: LoopState,
+        reports: Reports,
+        control: RunControl,
+        dispatcher: Dispatcher,
+        extensions: ExtensionList,
+    ) -> None:
+        self.step, self.step_takes_engine = step, step_takes_engine(step)
+        self.state, self.reports, self.fetcher, self.hook = state, reports, DataFetcher(), RunHook()
+        self._control, self._dispatcher, self._extensions = control, dispatcher, extensions
+        self._events = dispatcher.events
         self._epoch_started_at = 0.0
+        self._finishes_epoch = True
 
-    def _run_epochs(self) -> Pausable:
+    def _run_epochs(self, engine: Any) -> Pausable:
+        """The loop itself. `fire` is true if there is a request, and `obey` acts on it."""
+        state, here, reports, fetcher = engine.state, self.state, self.reports, self.fetcher
+        fire, obey, dispatcher = self._fire, self._obey, self._dispatcher
+        step, reported_keys = self.step, reports.routes.seen
+        fetching, fetched, started, completed = dispatcher.per_iteration
+
+        yield from self._start_run(engine)  # STARTED
+        while here.in_epoch or not (here.is_done() or engine.should_terminate):
+            if not (is_resumed := here.in_epoch):
+                yield from self._start_epoch(engine)  # EPOCH_STARTED
+            with self._epoch_may_end_early(engine):  # TERMINATE_SINGLE_EPOCH, EXCEPTION_RAISED
+                if is_resumed:
+                    yield from obey(engine)
+                while here.epoch_iteration != state.epoch_length:
+                    if state.iteration == state.max_iters and here.epoch_iteration:
+                        self._stop_at_max_iters(engine)
+
+                    state.batch = reports.batch_weight = None
+                    if state.dataloader is not None:
+                        dispatcher.last_event = fetching.event  # GET_BATCH_STARTED
+                        if not fetching.skip_from <= state.iteration < fetching.skip_until:
+                            yield from obey(engine) if fire(engine, fetching) else ()
+                    batch = next(fetcher.batches, END)
+                    if batch is END and (batch := (yield from self._restart_data(engine))) is END:
+                        break
+                    fetcher.taken += 1
+                    state.batch, state.output, batch = batch, None, None
+                    if state.dataloader is not None:
+                        dispatcher.last_event = fetched.event  # GET_BATCH_COMPLETED
+                        if not fetched.skip_from <= state.iteration < fetched.skip_until:
+                            yield from obey(engine) if fire(engine, fetched) else ()
+
+                    here.epoch_iteration += 1
+                    state.iteration += 1
+                    dispatcher.last_event = started.event  # ITERATION_STARTED
+                    if not started.skip_from <= state.iteration < started.skip_until:
+                        yield from obey(engine) if fire(engine, started) else ()
+                    if reported_keys or here.epoch_iteration == 1:  # The step may pop from it.
+                        reports.batch_weight = default_weight(state.batch)
+                    if self.step_takes_engine:
+                        state.output = step(engine, state.batch)
+                    else:
+                        state.output = step(state.batch)
+                    if state.output is not None:
+                        reports.add_output(state.output)
+                    here.ends_epoch = here.epoch_iteration == state.epoch_length
+                    dispatcher.last_event = completed.event  # ITERATION_COMPLETED
+                    is_skipped = completed.skip_from <= state.iteration < completed.skip_until
+                    if not is_skipped and fire(engine, completed):
+                        self._safe_point(engine)
+                        yield from obey(engine)
+                else:
+                    fetcher.finish(state.dataloader)
+            self._end_epoch(engine)  # EPOCH_COMPLETED
+            self._safe_point(engine)
+            yield from obey(engine)
+
+    def reset(self, is_fresh: bool) -> None:
+        """Get ready for a run. The hook may then restore a saved one."""
+        if is_fresh:
+            self.reports.reset()
+            self.state.epochs_are_equal = True
         # After `load_state_dict` a run finishes its epoch. After `terminate` it begins a new one.
-        finishes_epoch = not self.should_terminate
-        self._reset_requests_and_times()
-        was_stopped = False
+        self._finishes_epoch = not self._control.get("stop")
+        self._control.clear("stop", "end_epoch", "pause", "save")
+        self.state.in_epoch = self.state.ends_epoch = False
+
+    def run(self, engine: Any) -> Pausable:
+        """One run, from STARTED to COMPLETED. It yields where it is paused."""
+        stopped_early = False
         try:
-            with self._keeper.start(self) if self._keeper else nullcontext():
-                self._signal(self._channels[Events.STARTED])
-            if self._team:
-                self._team.vote(self)
-            if self._in_epoch:
-                yield from self._finish_epoch(self._resumed_iterations())
-            yield from self._obey()
-            while not self._is_done() and not self.should_terminate:
-                yield from self._start_epoch(finishes_epoch)
-                yield from self._finish_epoch(self._iterations())
-        except EndOfRun as ending:
-            was_stopped = not isinstance(ending, _AtMaxIters)
-            self._fire(self._channels[Events.TERMINATE])
-        except EndOfEpoch:
-            raise RuntimeError(
-                "terminate_epoch() was called before the epoch's first batch, on STARTED or "
-                "EPOCH_STARTED. Call it from the step, or on a batch or iteration event."
-            ) from None
-        self._complete(
-            Events.COMPLETED, self._started_at, self.should_terminate != "skip_completed"
-        )
-        if self._keeper:
-            self._keeper.finish(self, was_stopped)
-        self.logger.info("Run finished in %.3f s.", self.state.times["COMPLETED"])
+            yield from self._run_epochs(engine)
+        except StopRequest as request:
+            if request.reason == "suspend":
+                raise
+            if request.reason == "end_epoch":
+                raise RuntimeError(
+                    "terminate_epoch() was called before the epoch's first batch, on STARTED or "
+                    "EPOCH_STARTED. Call it from the step, or on a batch or iteration event."
+                ) from None
+            stopped_early = not request.at_max_iters
+            self._fire(engine, self._events[Events.TERMINATE])
+        is_skipped = self._control.get("stop") == "skip_completed"
+        self._complete(engine, Events.COMPLETED, self._control.started_at, is_skipped)
+        self.hook.finish(engine, stopped_early)
+        engine.logger.info("Run finished in %.3f s.", engine.state.times["COMPLETED"])
 
-    def _is_done(self) -> bool:
-        return is_done(self.state, self._epochs_are_equal)
+    def is_ending(self) -> bool:
+        """At a safe point: whether the run will take no further step."""
+        state, here = self.state.counters, self.state
+        at_limit = state.iteration == state.max_iters if here.in_epoch else here.is_done()
+        return at_limit or bool(self._control.get("stop"))
 
-    def _reset_requests_and_times(self) -> None:
-        self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
-        self._in_epoch = self._ends_epoch = False
-        self._started_at = self._epoch_started_at = time.perf_counter()
-        self.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
+    def handle_exception(self, engine: Any, error: BaseException) -> bool:
+        """Give an exception to the EXCEPTION_RAISED handlers. False if there are none."""
+        handlers = self._events[Events.EXCEPTION_RAISED]
+        # After a signal, the error may be its doing, and the run must not be saved as it is.
+        if not handlers.entries or self._control.get("suspend"):
+            return False
+        engine.logger.info("Handling %r.", error)
+        self._dispatcher.fire(engine, handlers, error)
+        return True
 
-    def _start_epoch(self, finishes_epoch: bool) -> Pausable:
-        state, self._epoch_started_at = self.state, time.perf_counter()
+    def _fire(self, engine: Any, handlers: HandlerList) -> object:
+        """Fire an event. Returns something true if there is then a request, or a vote is due."""
+        self._dispatcher.fire(engine, handlers)
+        handlers.update_skip()
+        if (voting := self._control.voting) and handlers.event is Events.ITERATION_COMPLETED:
+            handlers.skip_until = min(handlers.skip_until, voting.next_vote)
+            if engine.state.iteration >= voting.next_vote:
+                return True
+        return self._control.requests
+
+    def _obey(self, engine: Any) -> Pausable:
+        """Act on a request to stop, to end the epoch or to pause."""
+        control = self._control
+        control.agree(at_safe_point=False)
+        if control.get("stop") or control.get("end_epoch"):
+            raise StopRequest("stop" if control.get("stop") else "end_epoch")
+        if control.get("pause"):
+            self._fire(engine, self._events[Events.INTERRUPT])
+            control.request("pause", False)
+            yield
+
+    def _safe_point(self, engine: Any) -> None:
+        """Act on a request to save or to suspend, now that no handler is half way through."""
+        control, requests = self._control, self._control.requests
+        control.agree(at_safe_point=True)
+        # An epoch's handlers belong to its last iteration, and may want its batch. Wait for them.
+        if (self.state.ends_epoch or "end_epoch" in requests) and not requests.keys() & {
+            "stop",
+            "pause",
+        }:
+            return
+        save = bool(requests.pop("save", False) or "suspend" in requests)
+        if self.hook.safe_point(engine, save) and "suspend" in requests:
+            raise StopRequest("suspend")
+
+    def _start_run(self, engine: Any) -> Pausable:
+        self._control.started_at = self._epoch_started_at = time.perf_counter()
+        engine.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
+        handlers = self._events[Events.STARTED]
+        if engine.run_record.start == "resumed":  # The first start's reports are in the save.
+            once = [
+                e for e in handlers.entries if e.handler is e.owner and not e.owner.runs_on_resume
+            ]
+            with reporting_to(None), self._dispatcher.disabled(once):
+                self._fire(engine, handlers)
+                self.hook.after_started(engine)
+            self._extensions.call_each(lambda extension: extension.after_resume(engine))
+            self.fetcher.keeps_data = True
+        else:
+            self._fire(engine, handlers)
+            self.hook.after_started(engine)
+        self._control.vote()
+        if not self.state.in_epoch:
+            yield from self._obey(engine)
+
+    def _start_epoch(self, engine: Any) -> Pausable:
+        state, self._epoch_started_at = engine.state, time.perf_counter()
         state.epoch += 1
-        self._reports.epoch.clear()
+        self.reports.epoch.clear()
         set_epoch(state.dataloader, state.epoch - 1)
-        if self._signal(self._channels[Events.EPOCH_STARTED]):
-            yield from self._obey()
-        self._position = 0
-        if finishes_epoch and not self._keeps_data and state.epoch_length:
-            self._position = state.iteration % state.epoch_length
-        self._keeps_data = self._in_epoch = True
-        self._feed.open(state.dataloader)
+        if self._fire(engine, self._events[Events.EPOCH_STARTED]):
+            yield from self._obey(engine)
+        goes_on = self._finishes_epoch and not self.fetcher.keeps_data and state.epoch_length
+        self.state.epoch_iteration = state.iteration % state.epoch_length if goes_on else 0
+        self.fetcher.keeps_data = self.state.in_epoch = True
+        self.fetcher.open(state.dataloader)
 
-    def _finish_epoch(self, iterations: Pausable) -> Pausable:
-        """Go on from `_position` to the epoch's end."""
-        state = self.state
+    @contextmanager
+    def _epoch_may_end_early(self, engine: Any) -> Iterator[None]:
+        """Catches what ends only the epoch: `terminate_epoch`, or an error that is handled."""
+        control, dispatcher = self._control, self._dispatcher
         try:
-            yield from iterations
-        except EndOfEpoch:
-            self._fire(self._channels[Events.TERMINATE_SINGLE_EPOCH], self._position)
-            self._feed.close()
-        except EndOfRun:
-            self._abandon_epoch()
-            raise
+            yield
+        except StopRequest as request:
+            if request.reason == "stop":
+                self._abandon_epoch(engine)
+            if request.reason != "end_epoch":
+                raise
+            handlers = self._events[Events.TERMINATE_SINGLE_EPOCH]
+            dispatcher.fire(engine, handlers, self.state.epoch_iteration)
+            self.fetcher.close()
         except Exception as error:
             # A rank cannot leave an epoch alone: the others are waiting for it in their step.
-            has_handlers = self._channels[Events.EXCEPTION_RAISED].entries
-            is_alone = self._team and has_handlers and not self._team.all_meet(self, "error")
-            if is_alone or not self._offer(error):
+            may_go_on = dispatcher.entries(Events.EXCEPTION_RAISED) and control.all_ranks_failed()
+            if not (may_go_on and self.handle_exception(engine, error)):
                 raise
-        if self._team and not self._team.wait_for_batches(self):
-            self._abandon_epoch()
-            raise EndOfRun
-        skipped = self.should_terminate_single_epoch == "skip_epoch_completed"
-        with self._reports.ending_epoch():
-            if skipped:
-                self._fire_waiting_triggers("iteration", "second")
-            self._complete(Events.EPOCH_COMPLETED, self._epoch_started_at, not skipped)
-        self.should_terminate_single_epoch = self._in_epoch = self._ends_epoch = False
-        self.logger.info("Epoch %d took %.3f s.", state.epoch, state.times["EPOCH_COMPLETED"])
-        self._rest()
-        yield from self._obey()
 
-    def _abandon_epoch(self) -> None:
-        with self._reports.ending_epoch():
-            self._fire_waiting_triggers("epoch", "iteration", "second")
+    def _end_epoch(self, engine: Any) -> None:
+        while self._control.vote(has_batches=False):  # Other ranks may have more batches.
+            if engine.should_terminate:
+                self._abandon_epoch(engine)
+                raise StopRequest("stop")
+        is_skipped = self._control.get("end_epoch") == "skip_epoch_completed"
+        with self.reports.ending_epoch():
+            if is_skipped:
+                self._fire_waiting_triggers(engine, "iteration", "second")
+            self._complete(engine, Events.EPOCH_COMPLETED, self._epoch_started_at, is_skipped)
+        self._control.request("end_epoch", False)
+        self.state.in_epoch = self.state.ends_epoch = False
+        state = engine.state
+        engine.logger.info("Epoch %d took %.3f s.", state.epoch, state.times["EPOCH_COMPLETED"])
 
-    def _resumed_iterations(self) -> Pausable:
-        """What follows the handlers of the iteration that was saved."""
-        yield from self._obey()
-        if self._position == self.state.epoch_length:
-            self._feed.finish(self.state.dataloader)
-        elif self.state.iteration == self.state.max_iters:
-            self._end_at_max_iters()
-        else:
-            yield from self._iterations()
+    def _abandon_epoch(self, engine: Any) -> None:
+        with self.reports.ending_epoch():
+            self._fire_waiting_triggers(engine, "epoch", "iteration", "second")
 
-    def _iterations(self) -> Pausable:
-        """The rest of an epoch. An event is passed over while its channel rests."""
-        state, feed, reports, signal = self.state, self._feed, self._reports, self._signal
-        step, reported_keys = self._process_function, reports.routes.seen
-        fetching, fetched, started, completed = self._busy_channels
-        while True:
-            state.batch = reports.batch_weight = None
-            if state.dataloader is not None:
-                self.last_event_name = fetching.event
-                if not fetching.rested <= state.iteration < fetching.due and signal(fetching):
-                    yield from self._obey()
-            batch = next(feed.batches, END)
-            if batch is END and (batch := (yield from self._take_from_next_pass())) is END:
-                return
-            feed.taken += 1
-            state.batch, state.output, batch = batch, None, None
-            if state.dataloader is not None:
-                self.last_event_name = fetched.event
-                if not fetched.rested <= state.iteration < fetched.due and signal(fetched):
-                    yield from self._obey()
+    def _stop_at_max_iters(self, engine: Any) -> None:
+        self._safe_point(engine)
+        self._control.request("stop")
+        raise StopRequest("stop", at_max_iters=True)
 
-            self._position += 1
-            state.iteration += 1
-            self.last_event_name = started.event
-            if not started.rested <= state.iteration < started.due and signal(started):
-                yield from self._obey()
-            if reported_keys or self._position == 1:  # Now: the step may pop from its batch.
-                reports.batch_weight = default_weight(state.batch)
-            state.output = step(self, state.batch) if self._step_takes_engine else step(state.batch)
-            if state.output is not None:
-                reports.add_output(state.output)
-            self._ends_epoch = self._position == state.epoch_length
-            self.last_event_name = completed.event
-            if not completed.rested <= state.iteration < completed.due and signal(completed):
-                self._rest()
-                yield from self._obey()
-
-            if self._position == state.epoch_length:
-                feed.finish(state.dataloader)
-                return
-            if state.iteration == state.max_iters:
-                self._end_at_max_iters()
-
-    def _end_at_max_iters(self) -> None:
-        self._rest()
-        self.should_terminate = True
-        raise _AtMaxIters
-
-    def _take_from_next_pass(self) -> Generator[None, None, Any]:
+    def _restart_data(self, engine: Any) -> Generator[None, None, Any]:
         """The data has ended. Returns the first batch of a new pass, or END to end the epoch."""
-        state, feed = self.state, self._feed
-        if not feed.is_open and (batch := next(feed.open(state.dataloader), END)) is not END:
+        state, fetcher, count = engine.state, self.fetcher, self.state.epoch_iteration
+        if not fetcher.is_open and (batch := next(fetcher.open(state.dataloader), END)) is not END:
             return batch  # The pass had not ended: `set_data` dropped it.
-        feed.has_ended = True
+        fetcher.has_ended = True
         if state.epoch_length is None:
-            state.epoch_length = feed.measured_length = self._position
-            if not self._position:
-                if self._reports.epoch._exchange is None:  # Or other ranks may have had some.
+            state.epoch_length = fetcher.measured_length = count
+            if not count:
+                if engine.ranks.coordinator.size == 1:  # Or other ranks may have had batches.
                     warn("the data gave no batch. A generator that was used up stays empty.")
                 state.max_epochs = state.max_epochs or state.epoch
             elif state.max_iters is not None and state.max_iters < math.inf:
-                state.max_epochs = math.ceil(state.max_iters / self._position)
+                state.max_epochs = math.ceil(state.max_iters / count)
             return END
-        if self._signal(self._channels[Events.DATALOADER_STOP_ITERATION]):
-            yield from self._obey()
-        feed.close()
+        if self._fire(engine, self._events[Events.DATALOADER_STOP_ITERATION]):
+            yield from self._obey(engine)
+        fetcher.close()
         state.batch = None
         # As in Ignite, the fetch is announced again if another event came in between.
-        announced = self.last_event_name == Events.DATALOADER_STOP_ITERATION
-        if not announced and self._signal(self._channels[Events.GET_BATCH_STARTED]):
-            yield from self._obey()
-        batch = next(feed.open(state.dataloader), END)
-        feed.has_ended = batch is END
-        if batch is END and not self._is_done():
+        announced = self._dispatcher.last_event == Events.DATALOADER_STOP_ITERATION
+        if not announced and self._fire(engine, self._events[Events.GET_BATCH_STARTED]):
+            yield from self._obey(engine)
+        batch = next(fetcher.open(state.dataloader), END)
+        fetcher.has_ended = batch is END
+        if batch is END and not self.state.is_done():
             warn(
                 f"Data iterator can not provide data anymore, at iteration {state.iteration}. An "
                 "iterator or generator can be read only once: pass a DataLoader, a list, or an "
                 "object whose __iter__ starts again."
             )
-            if state.max_epochs is None and not self._position:
-                self.should_terminate = True  # Empty epochs would never reach max_iters.
+            if state.max_epochs is None and not count:
+                self._control.request("stop")  # Empty epochs would never reach max_iters.
         return batch
 
-    def _complete(self, event: Events, began: float, fire: bool) -> None:
+    def _complete(self, engine: Any, event: Events, began: float, is_skipped: bool) -> None:
         """Fire the event that ends an epoch or a run. Its handlers see the time so far."""
-        self.state.times[event.name] = time.perf_counter() - began
-        if fire:
-            self._fire(self._channels[event])
-            self.state.times[event.name] = time.perf_counter() - began
+        engine.state.times[event.name] = time.perf_counter() - began
+        if not is_skipped:
+            self._fire(engine, self._events[event])
+            engine.state.times[event.name] = time.perf_counter() - began
 
-    def _fire_waiting_triggers(self, *units: str) -> None:
+    def _fire_waiting_triggers(self, engine: Any, *units: str) -> None:
         """EPOCH_COMPLETED will not fire, but tuples that fell on the last iteration wait for it."""
-        channel = self._channels[Events.EPOCH_COMPLETED]
-        waiting = [entry for entry in channel.entries if entry.unit in units]
-        if self._ends_epoch and waiting:
-            self._fire(channel, entries=waiting)
+        handlers = self._events[Events.EPOCH_COMPLETED]
+        waiting = [entry for entry in handlers.entries if entry.unit in units]
+        if self.state.ends_epoch and waiting:
+            self._dispatcher.fire(engine, handlers, only=waiting)

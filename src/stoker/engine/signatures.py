@@ -17,7 +17,7 @@ FIRST = ""
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
-class Misfit(ValueError):
+class SignatureMismatch(ValueError):
     """The arguments fit neither with the engine nor without it."""
 
 
@@ -120,7 +120,7 @@ def engine_slot(
     if open_slots:
         return open_slots[0].name
     given = [describe(arg) for arg in args] + [f"{k}={describe(v)}" for k, v in kwargs.items()]
-    raise Misfit(
+    raise SignatureMismatch(
         f"{name_of(handler)}{signature} cannot be called with ({', '.join(given)}), with or "
         "without the engine in front. Pass its arguments after it: "
         "add_event_handler(event, handler, a, b) or @engine.on(event, a, b)."

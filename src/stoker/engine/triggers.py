@@ -4,12 +4,12 @@ import math
 from numbers import Real
 from typing import Any, NamedTuple
 
-from stoker.events import Event, Events, EventsList, Filter, Periodic, Timetable, split_events
+from stoker.events import CountFilter, Event, Events, EventsList, Filter, Periodic, split_events
 from stoker.messages import describe
 
 Trigger = tuple[float, str] | list[Any] | Event | EventsList | str
 
-_RESTING_ITERATIONS, _QUICK_SECONDS, _FAR_SECONDS = 8, 1e-4, 5.0
+_SKIPPED_ITERATIONS, _QUICK_SECONDS, _FAR_SECONDS = 8, 1e-4, 5.0
 
 
 class Point(NamedTuple):
@@ -38,12 +38,12 @@ def points_of(trigger: Any) -> list[Point]:
         inside = _InsideEpoch(int(period))
 
         def at_end(engine: Any, epoch: int) -> object:
-            return engine._ends_epoch and engine.state.iteration % period == 0
+            return engine.loop.state.ends_epoch and engine.state.iteration % period == 0
     else:
-        inside = clock = _Clock(period)
+        inside = clock = _EverySeconds(period)
 
         def at_end(engine: Any, epoch: int) -> object:
-            return engine._ends_epoch and clock.strikes(engine)
+            return engine.loop.state.ends_epoch and clock.is_due(engine)
 
     return [
         Point(Events.ITERATION_COMPLETED, inside, unit=unit),
@@ -68,31 +68,31 @@ def invalid_trigger(trigger: object) -> str:
 
 class _InsideEpoch(Periodic):
     def __call__(self, engine: Any, count: int) -> bool:
-        return count % self.every == 0 and not engine._ends_epoch
+        return count % self.every == 0 and not engine.loop.state.ends_epoch
 
 
-class _Clock(Timetable):
-    """Strikes on multiples of its period from the run's start, so equal triggers keep together."""
+class _EverySeconds(CountFilter):
+    """Passes at multiples of its period from the run's start, so equal triggers fire together."""
 
     def __init__(self, period: float) -> None:
         self._period = period
-        self._origin = self._due = self._looked_at = math.nan
-        self._may_rest = False
+        self._origin = self._due = self._read_at = math.nan
+        self._may_skip = False
 
     def __call__(self, engine: Any, count: int) -> bool:
-        return not engine._ends_epoch and self.strikes(engine)
+        return not engine.loop.state.ends_epoch and self.is_due(engine)
 
     def next_due(self, count: int) -> float:
-        return count + (_RESTING_ITERATIONS if self._may_rest else 1)
+        return count + (_SKIPPED_ITERATIONS if self._may_skip else 1)
 
-    def strikes(self, engine: Any) -> bool:
-        if engine._started_at != self._origin:
-            self._origin, self._due = engine._started_at, self._period
-        now = engine._elapsed()
-        # Only where a look at the clock is a good part of an iteration, and its hour is far off.
-        is_quick = 0 <= now - self._looked_at < _QUICK_SECONDS
-        self._may_rest = is_quick and self._due - now > _FAR_SECONDS
-        self._looked_at = now
+    def is_due(self, engine: Any) -> bool:
+        if engine.control.started_at != self._origin:
+            self._origin, self._due = engine.control.started_at, self._period
+        now = engine.control.elapsed()
+        # Skip iterations only if they cost little more than reading the clock, and it is far off.
+        is_quick = 0 <= now - self._read_at < _QUICK_SECONDS
+        self._may_skip = is_quick and self._due - now > _FAR_SECONDS
+        self._read_at = now
         if now < self._due:
             return False
         self._due = now + self._period - now % self._period

@@ -28,10 +28,10 @@ class EarlyStopping(Monitor):
         self._patience = whole_number("patience", patience, 1)
         self._min_delta = non_negative("min_delta", min_delta)
 
-    def _to_beat(self, best: float) -> float:
+    def _threshold_for(self, best: float) -> float:
         return best - self._min_delta
 
-    def _respond(self, improved: bool, engine: Engine | None) -> None:
-        if engine and self._bad_looks >= self._patience and not engine.should_terminate:
+    def _on_check(self, improved: bool, engine: Engine | None) -> None:
+        if engine and self._num_bad_checks >= self._patience and not engine.should_terminate:
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

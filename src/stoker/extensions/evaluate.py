@@ -1,21 +1,24 @@
 """Runs a second engine on held-out data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils.data import DistributedSampler
 
 from stoker.checkpointing.modules import set_modes
 from stoker.data.parts import is_read_once, length_of, parts_of
 from stoker.distributed import world_size
+from stoker.distributed.ddp import sync_buffers
+from stoker.distributed.fsdp import sharded_modules
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
-from stoker.engine.feed import check_data
+from stoker.engine.fetcher import check_data
 from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import Events, Priority
-from stoker.extensions.shared_evaluation import check_padding, on_all_ranks
+from stoker.extensions.extra_forward_passes import ExtraForwardPasses
 from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.reports import report
@@ -32,7 +35,7 @@ class Evaluate(Extension):
     """Runs an engine or step function over `data`, and reports its results as `name/...`.
 
     It runs without gradients, with `model` (a module, several, or None) in eval mode. Each
-    submodule's mode and training's random streams are put back afterwards.
+    submodule's mode and training's RNG state are restored afterwards.
 
     >>> trainer = Engine(lambda batch: None)
     >>> trainer.extend(Evaluate(None, lambda batch: {"loss": batch}, [1.0, 2.0]))
@@ -41,6 +44,7 @@ class Evaluate(Extension):
     """
 
     priority = Priority.WRITER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Evaluate(Extension):
         trigger: Trigger = (1, "epoch"),
     ) -> None:
         self._models = _modules(model)
-        self._data = _repeatable(data)
+        self._data = self.owned_data = _repeatable(data)
         if not isinstance(name, str) or not name or name.endswith("/"):
             raise ValueError(f'name= is {describe(name)}, not a word such as "val" or "test".')
         if not isinstance(evaluator, Engine) and hasattr(evaluator, "add_event_handler"):
@@ -94,7 +98,7 @@ class Evaluate(Extension):
             fork_rng(generators),
             _eval_mode(self._models),
             torch.no_grad(),
-            on_all_ranks(self, engine, self.evaluator, self._models, self._data),
+            self._on_all_ranks(engine),
         ):
             self.evaluator.run(self._data)
         has_results = self.evaluator.state.iteration or self.evaluator.state.metrics
@@ -110,8 +114,23 @@ class Evaluate(Extension):
                 results[key] = number
         report({f"{self.name}/{key}": value for key, value in results.items()}, weight=1)
 
+    @contextmanager
+    def _on_all_ranks(self, engine: Engine) -> Iterator[None]:
+        """Each rank's evaluator runs at its own pace. They exchange only means."""
+        with self.evaluator.ranks.nested_in(engine.ranks), ExitStack() as undo:
+            if engine.ranks.coordinator.size > 1 and engine.ranks.caller_is_on_all():
+                sync_buffers(self._models)
+                has_passes = any(
+                    isinstance(e, ExtraForwardPasses) for e in self.evaluator.extensions
+                )
+                if sharded_modules(self._models) and not has_passes:
+                    # Before the handlers that reset whatever the step collects.
+                    passes = ExtraForwardPasses(self._models)
+                    undo.enter_context(self.evaluator.add_event_handler(Events.STARTED, passes))
+            yield
+
     def _check_loader(self, engine: Engine) -> None:
-        check_padding(self._data)
+        _check_padding(self._data)
         shared = self._data is engine.state.dataloader
         if shared and getattr(self._data, "persistent_workers", False):
             warn(
@@ -129,6 +148,17 @@ def _eval_mode(models: list[Module]) -> Iterator[None]:
         yield
     finally:
         set_modes(modes)
+
+
+def _check_padding(data: object) -> None:
+    for sampler in parts_of(data):
+        if isinstance(sampler, DistributedSampler):
+            size = length_of(sampler.dataset)
+            if size != sampler.total_size:
+                warn(
+                    f"the evaluation's DistributedSampler makes {sampler.total_size} samples out "
+                    f"of {size}, so its means are off. Use stoker.data.ShardSampler(dataset)."
+                )
 
 
 def _generators(data: object) -> list[torch.Generator]:

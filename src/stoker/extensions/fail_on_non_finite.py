@@ -2,10 +2,13 @@
 
 import math
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.events import Events
@@ -31,6 +34,7 @@ class FailOnNonFinite(Extension):
     """
 
     priority = math.inf
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(self, keys: KeysLike = None) -> None:
         self._keys = keys
@@ -51,6 +55,15 @@ class FailOnNonFinite(Extension):
     def state_dict(self) -> dict[str, Any]:
         self._check()
         return {}
+
+    def before_save(self, engine: Engine, parameters: Mapping[str, torch.Tensor]) -> None:
+        """A step may ruin the weights and still report a finite loss, which it took before."""
+        for name, parameter in parameters.items():
+            if not is_lazy(parameter) and parameter.requires_grad and not _is_finite(parameter):
+                raise RuntimeError(
+                    f"{name} holds NaN or infinity at iteration {engine.state.iteration}, so it "
+                    "is not saved. Try a lower learning rate or gradient clipping."
+                )
 
     def _begin(self) -> None:
         self._first_bad, self._failure = {}, None
@@ -78,3 +91,10 @@ class FailOnNonFinite(Extension):
             "FailOnNonFinite(keys=[...])."
         )
         raise RuntimeError(self._failure)
+
+
+def _is_finite(parameter: Any) -> bool:
+    """By its least and greatest value, which takes no copy."""
+    values = parameter.detach().to_local() if is_sharded(parameter) else parameter.detach()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return not values.numel() or all(math.isfinite(bound) for bound in values.aminmax())

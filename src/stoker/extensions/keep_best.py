@@ -7,7 +7,7 @@ from torch.nn import Module
 
 from stoker.arguments import check_model
 from stoker.checkpointing.modules import bare_state
-from stoker.distributed.sharding import is_sharded
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine.engine import Engine
 from stoker.engine.triggers import Trigger
 from stoker.events import Events
@@ -24,6 +24,8 @@ class KeepBest(Monitor):
         trainer.run(loader, max_epochs=30)
         model.load_state_dict(torch.load(trainer.out / "best.pt"))
     """
+
+    modifies_objects = reports_any_key = False
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class KeepBest(Monitor):
         else:
             engine.files.keep(self._filename)
 
-    def _respond(self, improved: bool, engine: Engine | None) -> None:
+    def _on_check(self, improved: bool, engine: Engine | None) -> None:
         if improved and engine:
             state, is_writer = bare_state(self._model), engine.files.is_writer
             for name, value in state.items():

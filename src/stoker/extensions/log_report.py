@@ -41,6 +41,7 @@ class LogReport(Extension):
     """
 
     priority = Priority.READER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     ROW_LOGGED = LogEvents.ROW_LOGGED
     """Fires after each row, when reading values back from an accelerator costs no further wait."""
@@ -77,7 +78,7 @@ class LogReport(Extension):
         # Last but for those that may raise at the very end: the row must not depend on them.
         first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
-        engine.add_event_handler(Events.STARTED, self._open)
+        engine.add_event_handler(Events.STARTED, self._open_unless_resumed)
         engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
         for ending in (Events.TERMINATE, Events.COMPLETED):
             engine.add_event_handler(ending(priority=first), self._mark_end)
@@ -154,8 +155,15 @@ class LogReport(Extension):
         if self._has_run and engine.state.iteration == 0:
             self._reset()
         self._since, self._is_open = time.perf_counter(), False
-        if self._before_end is not None:
-            self._open(engine)  # Now, or what STARTED handlers report would be taken back too.
+        if self._before_end is not None:  # Or what STARTED handlers report would be taken back too.
+            self._open_unless_resumed(engine)
+
+    def _open_unless_resumed(self, engine: Engine) -> None:
+        if engine.run_record.start != "resumed":
+            self._open(engine)
+
+    def after_resume(self, engine: Engine) -> None:
+        self._open(engine)
 
     def _open(self, engine: Engine) -> None:
         """Bring the file and sinks in line with the rows, which a STARTED handler may load."""

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.distributed import world_size
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.triggers import Trigger
@@ -16,8 +15,9 @@ from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.values import Number
 from stoker.reporting.window import Window
+from stoker.storage.record import RunRecord
 
-_EPOCHS_BEFORE_DOUBT = 3
+_EPOCHS_BEFORE_WARNING = 3
 
 
 class Monitor(Extension):
@@ -28,6 +28,7 @@ class Monitor(Extension):
     """
 
     priority = Priority.READER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     best: float | None
     """The best value so far."""
@@ -43,9 +44,11 @@ class Monitor(Extension):
         self.trigger = trigger
         self._key = key
         self._sign = 1.0 if maximize is None else -1.0
-        self._subject = f"{'minimize' if maximize is None else 'maximize'}={key!r}"
+        goal = "minimize" if maximize is None else "maximize"
+        self.state_key = f"{type(self).__name__}({goal}={key!r})"  # Another key has another best.
         self._window = Window()
-        self._heard = Window()  # What handlers have reported in the event that is firing.
+        self._from_handlers = Window()  # What handlers have reported in the event that is firing.
+        self._record: RunRecord | None = None  # Of the run that its progress is from.
         self._reset()
 
     def attach(self, engine: Engine) -> None:
@@ -61,80 +64,86 @@ class Monitor(Extension):
         # Its siblings too: when "val/loss" comes without "val/acc", the slip can be told at once.
         prefix, slash, _ = self._key.rpartition("/")
         siblings = glob.escape(prefix) + "/*" if slash else glob.escape(self._key)
-        engine.listen(self._hear, siblings, source="handler")
+        engine.listen(self._on_handler_report, siblings, source="handler")
 
     def __call__(self, engine: Engine) -> None:
-        self._look_at(self._window, engine)
-        if self.trigger is None and world_size() > 1:  # Only another rank may have heard the key.
-            engine.defer(self._look_at_heard)
+        self._check_window(self._window, engine)
+        if (
+            self.trigger is None and engine.ranks.coordinator.size > 1
+        ):  # Only another rank may have heard the key.
+            engine.defer(self._check_handler_reports)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.best,
-            "bad_looks": self._bad_looks,
-            "looks": self._looks,
+            "bad_looks": self._num_bad_checks,
+            "looks": self._num_checks,
             "window": self._window.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self._bad_looks, self._looks = state["best"], state["bad_looks"], state["looks"]
+        self.best, self._num_bad_checks, self._num_checks = (
+            state["best"],
+            state["bad_looks"],
+            state["looks"],
+        )
         self._window.load_state_dict(state["window"])
-        self._has_run = False
+        self._record = None
 
-    def _to_beat(self, best: float) -> float:
+    def _threshold_for(self, best: float) -> float:
         """The bar that an improvement gets under. Both are signed so that lower is better."""
         return best
 
-    def _respond(self, improved: bool, engine: Engine | None) -> None:
+    def _on_check(self, improved: bool, engine: Engine | None) -> None:
         raise NotImplementedError
 
     def _reset(self) -> None:
         self.best = None
-        self._bad_looks = self._looks = 0
+        self._num_bad_checks = self._num_checks = 0
         self._window.clear()
-        self._has_run = self._warned_of_nan = self._warned_of_key = False
+        self._warned_of_nan = self._warned_of_key = False
 
-    def _look(self, value: float, engine: Engine | None) -> None:
-        self._looks += 1
+    def _check(self, value: float, engine: Engine | None) -> None:
+        self._num_checks += 1
         if math.isnan(value) and not self._warned_of_nan:
             self._warned_of_nan = True
             where = "" if engine is None else f" at iteration {engine.state.iteration}"
             warn(f"{self.name}: {self._key!r} is NaN{where}, which counts as no improvement.")
-        bar = math.inf if self.best is None else self._to_beat(self._sign * self.best)
+        bar = math.inf if self.best is None else self._threshold_for(self._sign * self.best)
         improved = self._sign * value < bar
         if improved:
-            self.best, self._bad_looks = value, 0
+            self.best, self._num_bad_checks = value, 0
         else:
-            self._bad_looks += 1
-        self._respond(improved, engine)
+            self._num_bad_checks += 1
+        self._on_check(improved, engine)
 
     def _begin(self, engine: Engine) -> None:
         # Progress that was loaded stays. That of an earlier run in this process goes.
-        if self._has_run and engine.state.iteration == 0:
+        if engine.run_record.restarts(self._record):
             self._reset()
-        self._has_run = True
-        self._heard.clear()
+        self._record = engine.run_record
+        self._from_handlers.clear()
 
     def _begin_epoch(self) -> None:
         self._window.clear()
 
-    def _hear(self, key: str, value: Number | Media, weight: Number) -> None:
+    def _on_handler_report(self, key: str, value: Number | Media, weight: Number) -> None:
         if key == self._key:
-            self._heard.add(key, value, weight)
-        if key == self._key or not self._looks:
+            self._from_handlers.add(key, value, weight)
+        if key == self._key or not self._num_checks:
             # Not now, but at this priority: the order of `extend` must not matter, and a
             # validation that reports each of its batches is one look.
-            self._engine.defer(self._look_at_heard)
+            self._engine.defer(self._check_handler_reports)
 
-    def _look_at_heard(self, engine: Engine) -> None:
-        self._look_at(self._heard, engine)
+    def _check_handler_reports(self, engine: Engine) -> None:
+        self._check_window(self._from_handlers, engine)
 
-    def _look_at(self, window: Window, engine: Engine) -> None:
+    def _check_window(self, window: Window, engine: Engine) -> None:
         mean = window.means().get(self._key)
         window.clear()
         if mean is not None:
-            self._look(mean, engine)
-        elif not self._looks and self._key not in engine.reported_keys:
+            self._check(mean, engine)
+        elif not self._num_checks and self._key not in engine.reported_keys:
             self._check_key(engine)
 
     def _check_key(self, engine: Engine) -> None:
@@ -144,14 +153,14 @@ class Monitor(Extension):
                 f"{self.name}: {not_reported(engine, self._key)} If it only comes later in the "
                 "run, say when to start looking: trigger=Events.EPOCH_COMPLETED(after=n)."
             )
-        overdue = verdict is Outlook.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_DOUBT
+        overdue = verdict is Outlook.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_WARNING
         if (overdue or verdict is Outlook.SUSPECT) and not self._warned_of_key:
             self._warned_of_key = True
             warn(f"{self.name}: so far {not_reported(engine, self._key)}")
 
     def _end(self, engine: Engine) -> None:
         state = engine.state
-        if self._looks or not state.iteration:
+        if self._num_checks or not state.iteration:
             return
         cut_short = engine.should_terminate and state.iteration != state.max_iters
         verdict = outlook(engine, self._key)

@@ -10,6 +10,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.events import Events, Priority
 from stoker.reporting.reports import report
+from stoker.torch_internals import takes_step_hooks
 
 
 class ObserveLR(Extension):
@@ -25,6 +26,7 @@ class ObserveLR(Extension):
     # The event, not a tuple: it has to come before any scheduler, also on an epoch's last step.
     trigger = Events.ITERATION_COMPLETED
     priority = Priority.WRITER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         check_optimizer(optimizer)
@@ -52,7 +54,7 @@ class ObserveLR(Extension):
         self.close()
         # On another trigger, the last update's rate may be long out of date.
         is_prompt = self.trigger is ObserveLR.trigger
-        if is_prompt and hasattr(self._optimizer, "_optimizer_step_pre_hooks"):
+        if is_prompt and takes_step_hooks(self._optimizer):
             self._hook = self._optimizer.register_step_pre_hook(self._note)
 
     def _note(self, *step: object) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from stoker.arguments import check_model
-from stoker.distributed.sharding import is_sharded, reshard
+from stoker.distributed.fsdp import is_sharded, reshard
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.triggers import Trigger, required_trigger
@@ -30,6 +30,7 @@ class ParameterStatistics(Extension):
     """
 
     priority = Priority.WRITER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(
         self, model: torch.nn.Module, trigger: Trigger = (1, "epoch"), *, name: str = "params"

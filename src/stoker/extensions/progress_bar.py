@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import TextIO
 
 from tqdm import tqdm
@@ -18,6 +19,7 @@ from stoker.extensions.log_report import LogReport
 from stoker.extensions.status_line import StatusLine
 from stoker.messages import number_text, printable
 from stoker.reporting.window import Window
+from stoker.storage.record import RunRecord
 
 _REDRAW_SECONDS = 0.2
 _LINE_SECONDS = 30.0
@@ -35,12 +37,14 @@ class ProgressBar(Extension):
 
     trigger = (_REDRAW_SECONDS, "second")
     priority = Priority.READER
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(self) -> None:
         self._window = Window()
         self._means: dict[str, float] = {}
         self._state: State | None = None  # Set while the bar is up.
         self._line: StatusLine | None = None
+        self._record: RunRecord | None = None
         self._epoch_began = 0
 
     def attach(self, engine: Engine) -> None:
@@ -76,11 +80,11 @@ class ProgressBar(Extension):
         if self._state is not None or not engine.files.is_writer:
             return
         state = self._state = engine.state
-        if state.iteration == 0:
+        if engine.run_record.restarts(self._record):
             self._means.clear()
             self._window.clear()
-        if engine.last_event_name == Events.STARTED:
-            self._epoch_began = state.iteration
+        if engine.run_record is not self._record:
+            self._record, self._epoch_began = engine.run_record, state.iteration
         self._opened_at = self._printed_at = time.perf_counter()
         self._initial = self._done(state)
         # A notebook shows its two streams as separate blocks, so there the bar joins the table.
@@ -147,10 +151,12 @@ class ProgressBar(Extension):
     def _width(self) -> int:
         if not self._redraws:
             return 200
-        # One column stays free: a full line wraps on some terminals.
-        if self._stream.isatty():
-            return (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
-        return 110
+        if not self._stream.isatty():
+            return 110
+        columns = 0
+        with suppress(OSError, ValueError, AttributeError):  # An IDE's console may have no size.
+            columns = os.get_terminal_size(self._stream.fileno()).columns
+        return (columns or 80) - 1  # One column stays free: a full line wraps on some terminals.
 
 
 def _finite(limit: int | None) -> int:

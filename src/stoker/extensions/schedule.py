@@ -20,6 +20,8 @@ class Schedule(Extension):
         trainer.extend(Schedule(StepLR(optimizer, step_size=10), (1, "epoch")))
     """
 
+    runs_on_resume = reports_any_key = False
+
     def __init__(self, scheduler: LRScheduler, trigger: Trigger) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise TypeError(
@@ -37,7 +39,8 @@ class Schedule(Extension):
                 '(1, "iteration") for those such as OneCycleLR.'
             )
         self._scheduler, self.trigger = scheduler, trigger
-        self._subject = type(scheduler).__name__
+        # One kind of scheduler cannot use the state of another.
+        self.state_key = f"{type(self).__name__}({type(scheduler).__name__})"
 
     def __call__(self, engine: Engine) -> None:
         self._scheduler.step()

@@ -6,7 +6,7 @@ from typing import Any
 from stoker.media import Media
 
 
-class Published:
+class MetricsView:
     """Remembers which entries of a state's metrics are the engine's own.
 
     An entry is ours while it is the very object that we put there. Once a handler has assigned to
@@ -35,15 +35,15 @@ class Published:
         for key in list(self._ours):
             self._withdraw(key)
 
-    def progress(self) -> dict[str, list[str]]:
+    def state_dict(self) -> dict[str, list[str]]:
         ours = [key for key in self._ours if self._owns(key)]
         return {"ours": ours, "from_handlers": sorted(self._from_handlers)}
 
-    def take_up(self, progress: Mapping[str, list[str]]) -> None:
-        """The state's metrics have been restored."""
+    def load_state_dict(self, saved: Mapping[str, list[str]]) -> None:
+        """Call it once `state.metrics` has been restored."""
         metrics = self.state.metrics
-        self._ours = {key: metrics[key] for key in progress["ours"] if key in metrics}
-        self._from_handlers = set(progress["from_handlers"])
+        self._ours = {key: metrics[key] for key in saved["ours"] if key in metrics}
+        self._from_handlers = set(saved["from_handlers"])
 
     def _put(self, key: str, value: object) -> None:
         if key not in self.state.metrics or self._owns(key):

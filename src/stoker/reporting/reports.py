@@ -13,15 +13,15 @@ from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.batches import default_weight
 from stoker.reporting.keys import Keys
-from stoker.reporting.metrics import Published
+from stoker.reporting.metrics import MetricsView
 from stoker.reporting.routes import Routes, Source
 from stoker.reporting.values import Number, checked_weight, one_element, scalar
 from stoker.reporting.window import Window
 
-Place = Literal["step", "iteration", "outside"]
+Scope = Literal["step", "iteration", "outside"]
 """What is running: the step, a handler inside an iteration, or a handler outside any."""
 
-receiver: ContextVar["Reports | None"] = ContextVar("receiver", default=None)
+_receiver: ContextVar["Reports | None"] = ContextVar("_receiver", default=None)
 
 
 def report(values: Mapping[str, Any], *, weight: Any = None) -> None:
@@ -35,13 +35,23 @@ def report(values: Mapping[str, Any], *, weight: Any = None) -> None:
     if is_compiling():
         # Traced, the sums would become guards of the compiled code, and fail at every call.
         torch.compiler.disable(_report_eagerly)(values, weight)  # type: ignore[no-untyped-call]
-    elif (reports := receiver.get()) is not None:
+    elif (reports := _receiver.get()) is not None:
         reports.add(values, weight)
 
 
 def _report_eagerly(values: Mapping[str, Any], weight: Any) -> None:
-    if (reports := receiver.get()) is not None:
+    if (reports := _receiver.get()) is not None:
         reports.add(values, weight)
+
+
+@contextmanager
+def reporting_to(reports: "Reports | None") -> Iterator[None]:
+    """Within the block, `report` sends to these, or with None nowhere."""
+    token = _receiver.set(reports)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
 
 
 class Reports:
@@ -51,24 +61,34 @@ class Reports:
     """
 
     def __init__(self, state: Any) -> None:
-        self.place: Place = "step"
+        self.scope: Scope = "step"
         self.batch_weight: float | None = None  # If the loop has measured this batch already.
         self.epoch = Window()
         self.routes = Routes()
         self._epoch_is_ending = False
-        self._state = state
-        self._published = Published(state)
+        self._metrics = MetricsView(state)
         self._reported_at: dict[str, int] = {}
         self._explained: set[str] = set()
         self.routes.listen(self.epoch.add, Keys(None), None, None)
-        self.routes.listen(self._published.put_latest, Keys(None), "handler", None)
+        self.routes.listen(self._metrics.put_latest, Keys(None), "handler", None)
 
     def follow(self, state: Any) -> None:
-        self._state = self._published.state = state
+        self._metrics.state = state
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch's sums, the keys so far, and which of `state.metrics` are the engine's own."""
+        keys, published = list(self.routes.seen), self._metrics.state_dict()
+        return {"window": self.epoch.state_dict(), "reported": keys, "published": published}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Call it once `state.metrics` has been restored."""
+        self.epoch.load_state_dict(saved["window"])
+        self.routes.seen.update(dict.fromkeys(saved["reported"]))
+        self._metrics.load_state_dict(saved["published"])
 
     def reset(self) -> None:
         """Forget the previous run."""
-        self._published.clear()
+        self._metrics.clear()
         self.routes.forget()
         self.routes.seen.clear()
         self._reported_at.clear()
@@ -78,7 +98,7 @@ class Reports:
         """Publish the epoch's means, and keep them up to date while its last handlers run."""
         means = self.epoch.means()
         self.routes.seen.update(dict.fromkeys(means))  # Some may be other ranks'.
-        self._published.put_means(means)
+        self._metrics.put_means(means)
         self._epoch_is_ending = True
         try:
             yield
@@ -94,20 +114,20 @@ class Reports:
             )
         if weight is not None:
             weight = checked_weight(weight)
-        elif self.place == "outside":
+        elif self.scope == "outside":
             weight = 1.0
         else:
-            weight = self.batch_weight or default_weight(self._state.batch)
+            weight = self.batch_weight or default_weight(self._metrics.state.batch)
         source: Source = "handler"
-        if self.place == "step":
+        if self.scope == "step":
             source = "step"
             for key in values:
-                self._reported_at[key] = self._state.iteration
+                self._reported_at[key] = self._metrics.state.iteration
         self._send(values, weight, source, True)
         if self._epoch_is_ending:
             for key in values:
-                if (mean := self.epoch._sum_of(key).mean()) is not None:
-                    self._published.put_latest(key, mean, weight)
+                if (mean := self.epoch.sum_of(key).mean()) is not None:
+                    self._metrics.put_latest(key, mean, weight)
 
     def add_output(self, output: Any) -> None:
         """Take the numbers and media in what the step returned, and pass over the rest."""
@@ -117,7 +137,9 @@ class Reports:
             output = {"loss": output}
         if self._reported_at:
             output = self._not_yet_reported(output)
-        self._send(output, self.batch_weight or default_weight(self._state.batch), "step", False)
+        self._send(
+            output, self.batch_weight or default_weight(self._metrics.state.batch), "step", False
+        )
 
     def _send(
         self, values: Mapping[Any, Any], weight: Number, source: Source, strict: bool
@@ -152,7 +174,7 @@ class Reports:
 
     def _not_yet_reported(self, output: Mapping[str, Any]) -> dict[str, Any]:
         """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""
-        now = self._state.iteration
+        now = self._metrics.state.iteration
         return {key: value for key, value in output.items() if self._reported_at.get(key) != now}
 
     def _if_counted(self, key: object, value: object, size: Number) -> Number | Media | None:

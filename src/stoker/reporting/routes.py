@@ -1,10 +1,10 @@
 """Knows, for each key, who listens to it."""
 
 from collections.abc import Callable
-from types import MethodType
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from stoker.media import Media
+from stoker.messages import describe
 from stoker.reporting.keys import Keys
 from stoker.reporting.values import Number
 from stoker.reporting.window import Sum, Window
@@ -23,8 +23,8 @@ class Route:
         self.sums: list[Sum] = []
         self.others: list[Listener] = []
         for listener in listeners:
-            if isinstance(listener, MethodType) and listener.__func__ is Window.add:
-                self.sums.append(cast(Window, listener.__self__)._sum_of(key))
+            if getattr(listener, "__func__", None) is Window.add:
+                self.sums.append(cast(Any, listener).__self__.sum_of(key))
             else:
                 self.others.append(listener)
 
@@ -54,12 +54,19 @@ class Routes:
         self._subscriptions: list[_Subscription] = []
 
     def listen(self, listener: Listener, keys: Keys, source: Source | None, owner: object) -> None:
+        if not callable(listener):
+            raise TypeError(
+                f"listen takes a function such as window.add, not {describe(listener)}."
+            )
+        if source not in (None, "step", "handler"):
+            raise ValueError(f'source= is {describe(source)}, not "step" or "handler".')
         self._subscriptions.append(_Subscription(listener, keys, source, owner))
         self.forget()
 
-    def listeners(self) -> list[tuple[Listener, object]]:
-        """Each with its owner."""
-        return [(s.listener, s.owner) for s in self._subscriptions]
+    def windows(self) -> list[tuple[Window, object]]:
+        """Each window that listens, with the extension that connected it."""
+        bound = ((getattr(s.listener, "__self__", None), s.owner) for s in self._subscriptions)
+        return [(window, owner) for window, owner in bound if isinstance(window, Window)]
 
     def release(self, owner: object) -> None:
         self._subscriptions = [s for s in self._subscriptions if s.owner is not owner]

@@ -1,12 +1,21 @@
 """Weighted means of what was reported during some stretch of a run."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
 from stoker.media import Media
 from stoker.reporting.values import Number
+
+Gather = Callable[[Any], list[Any]]
+"""Takes this rank's value, and returns every rank's."""
+
+sharing: ContextVar["Callable[[Window], Gather | None] | None"] = ContextVar(
+    "sharing", default=None
+)
+"""Set while an engine runs on several ranks. It tells how they share a window, if they do."""
 
 
 class Sum:
@@ -26,7 +35,7 @@ class Sum:
         self.first, self.first_weight = first, first_weight
 
     def add(self, value: Number, weight: Number) -> None:
-        # Never in place, which is refused for a tensor made in inference mode.
+        # Never in scope, which is refused for a tensor made in inference mode.
         self.total = self.total + value * weight
         self.weight = self.weight + weight
         if not isinstance(value, float) or isinstance(weight, Tensor):
@@ -55,9 +64,6 @@ class Window:
     {'accuracy': 0.8}
     """
 
-    _exchange: Callable[[Any], list[Any]] | None = None
-    """Set while an engine runs on several ranks. It gives what each of them passed."""
-
     def __init__(self) -> None:
         self._sums: dict[str, Sum] = {}
         self.media: dict[str, Media] = {}
@@ -67,15 +73,15 @@ class Window:
         if isinstance(value, Media):
             self.media[key] = value
         else:
-            self._sum_of(key).add(value, weight)
+            self.sum_of(key).add(value, weight)
 
     def means(self, *, read_back: bool = True) -> dict[str, float]:
         """The mean of each key, over all ranks, which must all call this.
 
         `read_back=False` waits for nothing: it leaves out other ranks, and keys on an accelerator.
         """
-        if read_back and self._exchange is not None:
-            return _joined(self._exchange(self.state_dict())).means()
+        if read_back and (gather := self._gather()):
+            return _joined(gather(self.state_dict())).means(read_back=False)
         means = {}
         for key, entry in self._sums.items():
             if (read_back or isinstance(entry.total, float)) and (mean := entry.mean()) is not None:
@@ -85,7 +91,7 @@ class Window:
     def has_reports(self) -> bool:
         """Whether any rank has added a number or media. All must call this."""
         has_some = bool(self.media) or any(float(entry.weight) for entry in self._sums.values())
-        return any(self._exchange(has_some)) if self._exchange else has_some
+        return any(gather(has_some)) if (gather := self._gather()) else has_some
 
     def clear(self) -> None:
         for entry in self._sums.values():
@@ -102,14 +108,18 @@ class Window:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.clear()
         for key, numbers in state.items():
-            self._sum_of(key).set(*numbers)
+            self.sum_of(key).set(*numbers)
 
-    def _sum_of(self, key: str) -> Sum:
-        """The same object for as long as the window lives, so an engine may add to it directly."""
+    def sum_of(self, key: str) -> Sum:
+        """A key's running sum. It stays the same object, so an engine may add to it directly."""
         entry = self._sums.get(key)
         if entry is None:
             entry = self._sums[key] = Sum()
         return entry
+
+    def _gather(self) -> Gather | None:
+        gather_for = sharing.get()
+        return gather_for(self) if gather_for else None
 
 
 def _joined(states: list[dict[str, Any]]) -> Window:
@@ -117,7 +127,7 @@ def _joined(states: list[dict[str, Any]]) -> Window:
     window = Window()
     for state in states:
         for key, (total, weight, first, first_weight) in state.items():
-            entry = window._sum_of(key)
+            entry = window.sum_of(key)
             entry.total, entry.weight = entry.total + total, entry.weight + weight
             if first == entry.first or not entry.first_weight:
                 entry.first, entry.first_weight = first, entry.first_weight + first_weight

@@ -1,7 +1,8 @@
-"""The run's folder: who writes which file, whole, and never over another run's."""
+"""The run's folder: its files are written atomically, and never over another run's."""
 
 import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,15 +13,26 @@ from stoker.messages import describe
 Name = str | os.PathLike[str]
 
 
+def local_path(name: Name) -> Path:
+    """A path that the user gave, with `~` expanded. A URL is refused."""
+    text = os.fspath(name)
+    if "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", text):  # `Path` drops a slash.
+        raise ValueError(
+            f"{text!r} is a URL, but Stoker keeps runs only in local folders. Name a folder, and "
+            "mount or sync it. For a folder of that very name, put ./ in front and use one slash."
+        )
+    return Path(text).expanduser()
+
+
 class RunFolder:
     """`engine.files`. Names are relative to `engine.out`, and cannot leave it."""
 
     def __init__(self, out: Name | None) -> None:
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out= is {describe(out)}, not the path of a folder.")
-        self._out = None if out is None else Path(out).expanduser()
+        self.out = None if out is None else local_path(out)
         # Fixed now, so that a later change of directory does not split the run.
-        self._root = None if self._out is None else Path(os.path.abspath(self._out))
+        self._root = None if self.out is None else Path(os.path.abspath(self.out))
         if self._root is not None and self._root.is_file():
             raise NotADirectoryError(f"out= is {str(out)!r}, which is a file. Name a folder.")
         self.is_writer = True
@@ -29,8 +41,7 @@ class RunFolder:
         self._ours: set[Path] = set()
         self._earlier: Path | None = None
         self._found: list[str] = []  # What the folder held when this run started.
-        self._changed: set[Path] | None = None  # After a resume: new and lost extensions' claims.
-        self._stale: set[Path] = set()  # After a resume: if there, they are from a lost stretch.
+        self._changed: set[Path] | None = None  # After a resume: claims that only one side has.
 
     def claim(self, name: Name, owner: object) -> None:
         """Reserve a name for an extension, in its `attach`, so that mistakes show there."""
@@ -59,7 +70,7 @@ class RunFolder:
         path = Path(os.path.normpath(self.root / name))
         if self.root not in path.parents:
             raise ValueError(
-                f"{os.fspath(name)!r} is not a file inside the run's folder, {self._out}. Give a "
+                f"{os.fspath(name)!r} is not a file inside the run's folder, {self.out}. Give a "
                 "name relative to it."
             )
         return path
@@ -78,7 +89,7 @@ class RunFolder:
             return
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, so no file can take that name.")
-        if path in self._stale:
+        if path in self._claims and self._is_stale(path):
             path.unlink()
             return
         if path.parent == self.root and path.name in self._found:
@@ -102,7 +113,7 @@ class RunFolder:
                 yield nowhere
             return
         if path not in self._ours:
-            if not self._is_written_again(path):
+            if not self._is_stale(path):
                 self.set_aside(name)
             self._ours.add(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,36 +130,43 @@ class RunFolder:
             partial.unlink(missing_ok=True)
             raise
 
-    def _is_written_again(self, path: Path) -> bool:
-        """After a resume, a handler redoes what it wrote since the checkpoint, claimed or not."""
+    def start(self, is_fresh: bool) -> None:
+        """Create the folder. A fresh run owns none of the files that are there."""
+        if self._root is not None:
+            self._root.mkdir(parents=True, exist_ok=True)
+        if is_fresh:
+            self._ours.clear()
+            self._earlier = self._changed = None
+            self._found = [] if self._root is None else os.listdir(self._root)
+
+    def claimed_by(self, owner: object) -> list[str]:
+        return [self._name(path) for path, by in self._claims.items() if by is owner]
+
+    def release(self, owner: object) -> None:
+        self._claims = {path: by for path, by in self._claims.items() if by is not owner}
+
+    def state_dict(self) -> dict[str, Any]:
+        ours = sorted(map(self._name, list(self._ours)))
+        return {"ours": ours, "found": list(self._found), "earlier": self._earlier_runs()}
+
+    def restore(self, saved: Mapping[str, Any], claims: set[str], kept: set[str]) -> None:
+        """Go on with a saved run, which had these `claims`. Those `kept` have the same owner."""
+        # A run that started afresh here in between has moved our files, and left its own.
+        if saved["earlier"] != self._earlier_runs():
+            self.start(is_fresh=True)
+            return
+        self._found = list(saved["found"])
+        self._changed = {*map(self.path, claims), *self._claims} - set(map(self.path, kept))
+        self._ours = set(map(self.path, saved["ours"])) - self._changed
+
+    def _is_stale(self, path: Path) -> bool:
+        """After a resume: whether a file here is one that this run wrote after its checkpoint."""
         if self._changed is None or path in self._changed or path.is_dir():
             return False
         return path.relative_to(self.root).parts[0] not in self._found
 
-    def _begin(self, from_scratch: bool) -> None:
-        if self._root is not None:
-            self._root.mkdir(parents=True, exist_ok=True)
-        if from_scratch:
-            self._ours.clear()
-            self._earlier, self._changed, self._stale = None, None, set()
-            self._found = [] if self._root is None else os.listdir(self._root)
-
-    def _progress(self) -> dict[str, Any]:
-        ours = sorted(path.relative_to(self.root).as_posix() for path in list(self._ours))
-        return {"ours": ours, "found": list(self._found), "earlier": self._earlier_runs()}
-
-    def _take_up(self, progress: Mapping[str, Any], kept: set[str], changed: set[str]) -> None:
-        """`kept` are the claims of extensions that go on, and `changed` those of the others."""
-        # A run that started from scratch here in between has moved our files, and left its own.
-        if progress["earlier"] != self._earlier_runs():
-            self._begin(from_scratch=True)
-            return
-        self._found, self._changed = list(progress["found"]), set(map(self.path, changed))
-        self._ours = {self.path(name) for name in progress["ours"] if name not in changed}
-        self._stale = {self.path(n) for n in kept if n.partition("/")[0] not in self._found}
-
     def _earlier_runs(self) -> list[str]:
         return sorted(path.name for path in self.root.glob("earlier/*"))
 
-    def _release(self, owner: object) -> None:
-        self._claims = {path: by for path, by in self._claims.items() if by is not owner}
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()

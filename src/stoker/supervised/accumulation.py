@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.distributed import sharding
+from stoker.distributed import fsdp
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.events import Events, Priority
@@ -15,18 +15,19 @@ from stoker.supervised.replicas import Replicas
 from stoker.supervised.update import Update
 
 
-class Accumulation(Extension):
+class GradientAccumulation(Extension):
     """Updates after every `length` batches, and when an epoch ends.
 
     How many samples a group will hold is not known until it ends. So the gradients are always the
     sum over its samples so far, divided by `_divisor`: a guess, corrected before ranks sync. For
     equal batches the guess is right, and the gradients are not touched.
 
-    Checkpoints know this class by its name. It is attached without accumulation too, to have the
-    scaler saved. It keeps no optimizer among its attributes: `Checkpoint` would take that as saved.
+    It is attached without accumulation too, so that the gradient scaler is saved.
     """
 
     trigger = None
+    state_key = "Accumulation"
+    reports_any_key = False
     priority = 10 * Priority.WRITER  # Whatever runs at an epoch's end sees the updated weights.
 
     def __init__(self, update: Update, replicas: Replicas, length: int, loss_is_sum: bool) -> None:
@@ -46,11 +47,9 @@ class Accumulation(Extension):
             self._update.begin()
             self._samples = self._divisor = 0.0
         elif self._was_loaded:
-            self._replicas.take_up_gradients()
+            self._replicas.mark_loaded_gradients()
         self._was_loaded = False
-        self._is_last = (
-            self._batches + 1 >= self._length or engine._position == engine.state.epoch_length
-        )
+        self._is_last = self._batches + 1 >= self._length or engine.loop.state.is_last_iteration()
         self._syncs = bool(self._replicas) and (self._is_last or self._replicas.must_sync())
         if self._replicas and not self._syncs:
             return self._replicas.without_gradient_sync()
@@ -84,7 +83,7 @@ class Accumulation(Extension):
             "iteration": self._iteration,
             "samples": self._samples,
             "divisor": self._divisor,
-            "sharded": sharding.held_gradients(self._replicas.sharded),
+            "sharded": fsdp.held_gradients(self._replicas.sharded),
             "scaler": {} if scaler is None else scaler.state_dict(),
         }
 
@@ -92,7 +91,7 @@ class Accumulation(Extension):
         self._batches, self._iteration = state["batches"], state["iteration"]
         self._samples, self._divisor = state["samples"], state["divisor"]
         self._was_loaded = True
-        sharding.set_held_gradients(self._replicas.sharded, state["sharded"])
+        fsdp.set_held_gradients(self._replicas.sharded, state["sharded"])
         scaler, saved = self._update.scaler, state["scaler"]
         is_scaled = scaler is not None and scaler.is_enabled()
         if self._batches and is_scaled != bool(saved):
@@ -111,7 +110,7 @@ class Accumulation(Extension):
         if not self._loss_is_sum:
             self._divide_by(self._true_divisor())
         self._replicas.sync_gradients()
-        self._update.wake_scaler(self._update.parameters()[0].device)
+        self._update.initialize_scaler(self._update.parameters()[0].device)
         self._update.apply()
 
     def _drop_if_stale(self, engine: Engine) -> None:
@@ -119,7 +118,7 @@ class Accumulation(Extension):
         if self._batches and engine.state.iteration != self._iteration:
             self._batches = 0
         if not self._batches:
-            sharding.set_held_gradients(self._replicas.sharded, {})
+            fsdp.set_held_gradients(self._replicas.sharded, {})
 
     def _true_divisor(self) -> float | Tensor:
         """The sync averages over ranks, so each divides by their mean number of samples."""
@@ -132,7 +131,7 @@ class Accumulation(Extension):
         if isinstance(divisor, Tensor) or divisor != self._divisor:
             # A number over a tensor is worked out by a reciprocal, and need not come to 1.
             factor = torch.as_tensor(self._divisor, dtype=torch.float64, device="cpu") / divisor
-            held = sharding.held_gradients(self._replicas.sharded).values()
+            held = fsdp.held_gradients(self._replicas.sharded).values()
             own = (p.grad for p in self._update.parameters() if p.grad is not None)
             for gradient in (*held, *own):
                 gradient.mul_(factor if isinstance(divisor, Tensor) else factor.item())

@@ -11,13 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from stoker.arguments import check_functions, check_model
 from stoker.engine.engine import Engine
 from stoker.events import Events
+from stoker.extensions.extra_forward_passes import ExtraForwardPasses
 from stoker.reporting.batches import default_weight
-from stoker.reporting.reports import receiver
 from stoker.storage.folder import Name
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
 from stoker.supervised.metrics import Metrics
 from stoker.supervised.precision import AmpMode, autocaster, device_of
 from stoker.supervised.replicas import Replicas
+from stoker.torch_internals import uncompiled
 
 
 def _prediction_and_target(x: Any, y: Any, y_pred: Any) -> tuple[Any, Any]:
@@ -53,7 +54,7 @@ def create_supervised_evaluator(
         model_fn=model_fn,
     )
     # Ranks may have different numbers of batches, so DDP must not get to send its buffers.
-    module, wrapper = model, getattr(model, "_orig_mod", model)
+    module, wrapper = model, uncompiled(model)
     if isinstance(wrapper, DistributedDataParallel):
         module = wrapper.module
         if device is None and wrapper.device_ids:  # The wrapper would have moved the input.
@@ -63,17 +64,17 @@ def create_supervised_evaluator(
     prepare = preparer(prepare_batch, device, non_blocking)
     autocast = autocaster(amp_mode, model, device)
     measures = Metrics(metrics, lambda: device_of(model, device))
-    shortfall = _Shortfall(replicas)
+
+    def forward(x: Any) -> Any:
+        model.eval()
+        with torch.no_grad(), autocast(), quiet():
+            return model_transform(model_fn(module, x))
 
     def step(engine: Engine, batch: Any) -> Any:
-        model.eval()
         with torch.no_grad():
             x, y = prepare(batch)
-            engine._reports.batch_weight = default_weight((x, y))
-            with autocast(), quiet():
-                y_pred = model_transform(model_fn(module, x))
-                if shortfall.batches and engine._position == engine.state.epoch_length:
-                    shortfall.make_up(lambda: model_fn(module, x))
+            engine.loop.reports.batch_weight = default_weight((x, y))
+            y_pred = forward(x)
             output = output_transform(x, y, y_pred)
             measures.update(output, y_pred, y)
         return output
@@ -81,28 +82,6 @@ def create_supervised_evaluator(
     evaluator = Engine(step, out=out)
     measures.attach(evaluator)
     if replicas.sharded:
-        evaluator._evens_passes = True
-        evaluator.add_event_handler(Events.EPOCH_STARTED, shortfall.measure)
-        evaluator.add_event_handler(Events.COMPLETED, replicas.reshard)
+        passes = ExtraForwardPasses([model], lambda batch: forward(prepare(batch)[0]))
+        evaluator.extend(passes, trigger=Events.EPOCH_STARTED)
     return evaluator
-
-
-class _Shortfall:
-    """FSDP2 gathers weights in each forward pass, so every rank must make as many as any other."""
-
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
-        self.batches = 0
-
-    def measure(self, engine: Engine) -> None:
-        length = engine.state.epoch_length
-        most = self._replicas.greatest(length or 0)
-        self.batches = 0 if length is None else most - length
-
-    def make_up(self, forward: Callable[[], object]) -> None:
-        token = receiver.set(None)  # What the model reports in these passes must not count.
-        try:
-            for _ in range(self.batches):
-                forward()
-        finally:
-            receiver.reset(token)

@@ -1,4 +1,4 @@
-"""Steers what DDP and FSDP2 send between ranks."""
+"""Turns DDP's and FSDP2's syncing of gradients and buffers on and off."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
-from stoker.distributed import sharding
+from stoker.distributed import ddp, fsdp
 
 
 class Replicas:
@@ -18,20 +17,14 @@ class Replicas:
 
     def __init__(self, model: Module) -> None:
         self._model = model
-        self.wrappers: list[Any] = [
-            module for module in model.modules() if isinstance(module, DistributedDataParallel)
-        ]
-        self.sharded = sharding.sharded_modules([model])
+        self.wrappers = ddp.wrappers_in([model])
+        self.sharded = fsdp.sharded_modules([model])
 
     def __bool__(self) -> bool:
         return bool(self.wrappers or self.sharded)
 
     def must_sync(self) -> bool:
-        """DDP with a static graph fails if its very first backward pass does not sync."""
-        return any(
-            wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued
-            for wrapper in self.wrappers
-        )
+        return any(map(ddp.must_sync_gradients, self.wrappers))
 
     @contextmanager
     def without_gradient_sync(self) -> Iterator[None]:
@@ -54,7 +47,7 @@ class Replicas:
             self._set_buffer_sync(False)
             yield
 
-    def take_up_gradients(self) -> None:
+    def mark_loaded_gradients(self) -> None:
         """Leave DDP as the passes that made the loaded gradients had left it."""
         self._set_buffer_sync(False)
         for wrapper in self.wrappers:
@@ -63,9 +56,6 @@ class Replicas:
                 used = [p for p in wrapper.parameters() if p.requires_grad and p.grad is not None]
                 torch.autograd.backward(used, [torch.zeros_like(p.grad) for p in used])
 
-    def reshard(self) -> None:
-        sharding.reshard([self._model])
-
     def mean(self, number: float) -> Tensor:
         """Over the ranks. It stays on the device, so that nothing waits for it."""
         group = self.wrappers[0].process_group if self.wrappers else None
@@ -73,18 +63,12 @@ class Replicas:
         dist.all_reduce(total, group=group)
         return total / dist.get_world_size(group)
 
-    def greatest(self, number: int) -> int:
-        """Over the ranks."""
-        most = torch.tensor(number, device=self._device())
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        return int(most)
-
     def sync_gradients(self) -> None:
         """Make up for a last backward pass that ran with the sync off."""
         for wrapper in self.wrappers:
             _average_gradients(wrapper)
         self._set_buffer_sync(True)
-        sharding.reduce_held_gradients(self.sharded)
+        fsdp.reduce_held_gradients(self.sharded)
 
     def _set_buffer_sync(self, is_due: bool) -> None:
         """Whether DDP's next forward pass begins by taking over rank 0's buffers."""

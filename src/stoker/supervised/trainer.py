@@ -14,7 +14,7 @@ from stoker.engine.engine import Engine
 from stoker.messages import describe, warn
 from stoker.reporting.batches import default_weight
 from stoker.storage.folder import Name
-from stoker.supervised.accumulation import Accumulation
+from stoker.supervised.accumulation import GradientAccumulation
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
 from stoker.supervised.precision import AmpMode, autocaster, checked_scaler, device_of
 from stoker.supervised.replicas import Replicas
@@ -45,7 +45,7 @@ def create_supervised_trainer(
 ) -> Engine:
     """An engine that trains on batches of `(x, y)` to lower `loss_fn(model(x), y)`.
 
-    Accumulation gives the update of one large batch, and its groups end with the epoch.
+    Gradient accumulation gives the update of one large batch, and its groups end with the epoch.
 
     >>> import torch
     >>> model = torch.nn.Linear(1, 1)
@@ -77,12 +77,12 @@ def create_supervised_trainer(
     prepare = preparer(prepare_batch, device, non_blocking)
     autocast = autocaster(amp_mode, model, device)
     update = Update(optimizer, checked_scaler(scaler, amp_mode, device_of(model, device)), max_norm)
-    accumulation = Accumulation(update, Replicas(model), length, _is_sum(loss_fn))
+    accumulation = GradientAccumulation(update, Replicas(model), length, _is_sum(loss_fn))
 
     def step(engine: Engine, batch: Any) -> Any:
         model.train()
         x, y = prepare(batch)
-        size = engine._reports.batch_weight = default_weight((x, y))
+        size = engine.loop.reports.batch_weight = default_weight((x, y))
         with accumulation.next_batch(engine):
             with autocast():
                 y_pred = model_transform(model_fn(model, x))

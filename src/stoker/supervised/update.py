@@ -35,7 +35,7 @@ class Update:
             self.scaler.step(self._optimizer)
             self.scaler.update()
 
-    def wake_scaler(self, device: torch.device) -> None:
+    def initialize_scaler(self, device: torch.device) -> None:
         """A scaler that was just loaded refuses to step until it has scaled something."""
         if self.scaler is not None:
             self.scaler.scale(torch.zeros((), device=device))

@@ -1,7 +1,6 @@
-"""What DDP and FSDP2 need from whoever evaluates or saves their models.
+"""What it takes to evaluate and save a model in FSDP2. All of FSDP2's private names are here.
 
-While its sync is off, FSDP2 holds gradients back where no `grad` has them. torch has no public way
-to those, and all use of FSDP2's private names is in this file.
+While gradient sync is off, FSDP2 holds gradients outside `.grad`, and has no public way to them.
 """
 
 import sys
@@ -10,11 +9,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a `DTensor`. That module is slow to import, and there is none without it."""
+    """Whether it is a `DTensor`. Does not import that module, which is slow to load."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -25,21 +23,13 @@ def sharded_modules(models: Iterable[Module]) -> list[Any]:
 
 
 def reshard(models: Iterable[Module]) -> None:
-    """After a forward pass alone, the outermost part still has its whole parameters in place."""
+    """Shard the parameters that a forward pass without a backward pass has left gathered."""
     for module in sharded_modules(models):
         module.reshard()
 
 
-def sync_buffers(models: Iterable[Module]) -> None:
-    """DDP would do so in its next forward pass, which a rank without a batch never makes."""
-    for module in (part for model in models for part in model.modules()):
-        if isinstance(module, DistributedDataParallel) and module.will_sync_module_buffers():  # type: ignore[no-untyped-call]
-            module._sync_buffers()  # type: ignore[no-untyped-call]
-            module.require_forward_param_sync = False
-
-
 def held_gradients(modules: list[Any]) -> dict[int, Tensor]:
-    """This rank's own, at full size, by the parameter's number."""
+    """This rank's unreduced gradients, at full size, by the parameter's number."""
     held = {}
     for number, parameter in enumerate(_parameters(modules)):
         gradient = parameter.unsharded_accumulated_grad

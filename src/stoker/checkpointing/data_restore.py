@@ -1,4 +1,4 @@
-"""Puts the engine's feed where it was, and says so if the data cannot be had exactly."""
+"""Restores the position in the data, and warns if the batches may differ from then on."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -7,31 +7,31 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import data as stoker_data
-from stoker.checkpointing.journal import (
-    Journal,
-    has_live_workers,
+from stoker.checkpointing.data_position import (
+    DataPosition,
     is_sequence,
-    sequence_witnesses,
+    sequence_checksums,
     shape_of,
     workers_of,
 )
-from stoker.checkpointing.position import rescaled
+from stoker.checkpointing.progress import rescaled
 from stoker.checkpointing.replay import Replay
 from stoker.data.parts import is_read_once, length_of
 from stoker.data.workers import start_pass
 from stoker.engine.engine import Engine
-from stoker.engine.feed import set_epoch
+from stoker.engine.fetcher import set_epoch
 from stoker.messages import warn
+from stoker.torch_internals import has_live_workers
 
 
-def find_place(
-    engine: Engine, journal: Journal, saved: Mapping[str, Any], change: str | None
+def restore_data_position(
+    engine: Engine, position: DataPosition, saved: Mapping[str, Any], change: str | None
 ) -> None:
-    """`change` is what `data_change` found. The streams end as they were saved."""
+    """`change` is what `data_change` found. The RNG state ends as it was saved."""
     data: Any = engine.state.dataloader
-    feed, record = engine._feed, saved["pass"]
-    journal.steered.update(saved["now"]["steered"])
-    sources = journal.sources(data)
+    record = saved["pass"]
+    position.set_by_handlers.update(saved["now"]["steered"])
+    data_state = position.data_state(data)
     is_inside = saved["is_open"] and not saved["has_ended"]
     taken = saved["taken"]
     if change is not None:
@@ -49,7 +49,7 @@ def find_place(
         if (
             not change
             and data
-            and saved.get("witnesses") not in (None, sequence_witnesses(data, taken))
+            and saved.get("witnesses") not in (None, sequence_checksums(data, taken))
         ):
             _warn(
                 "the list of batches is not as it was at the checkpoint",
@@ -57,13 +57,13 @@ def find_place(
             )
     elif record is not None:
         set_epoch(data, record["epoch"] - 1)
-        replay = Replay(data, sources, saved, record["offset"] + taken)
+        replay = Replay(data, data_state, saved, record["offset"] + taken)
         if is_inside or is_read_once(data):
             batches = replay.enter()
         elif not change:
             replay.check_ended_pass()
-        if not change and (doubt := _doubt(data, saved, replay)):
-            _warn(*doubt)
+        if not change and (problem := _why_inexact(data, saved, replay)):
+            _warn(*problem)
         if record["epoch"] != engine.state.epoch:
             set_epoch(data, engine.state.epoch - 1)
     elif is_inside:  # It was a list then.
@@ -74,17 +74,17 @@ def find_place(
     if saved["has_workers"] and workers_of(data) and not has_live_workers(data):
         start_pass(data)  # They draw their seed only once.
     if isinstance(data, stoker_data.DataLoader) and saved["loader"]:
-        data._take_up(saved["loader"])
+        data.seeding.load_state_dict(saved["loader"])
     if "loader" in saved["now"]:
-        sources.set_streams(saved["now"])
+        data_state.set_rng_state(saved["now"])
     else:
-        sources.restore(saved["now"], between_passes=not is_inside)
+        data_state.restore(saved["now"], between_passes=not is_inside)
     if record is not None and change:
         record = {**record, "witnesses": {}}
-    feed.is_open, feed.has_ended, feed.taken = saved["is_open"], not is_inside, taken
-    feed.measured_length = None if change else saved["measured_length"]
-    followed = journal.follow(data, record, batches)
-    feed.batches = followed if is_inside else iter(())
+    measured_length = None if change else saved["measured_length"]
+    now = {**saved, "has_ended": not is_inside, "taken": taken, "measured_length": measured_length}
+    followed = position.follow(data, record, batches)
+    engine.loop.fetcher.restore(now, followed if is_inside else iter(()))
 
 
 def data_change(
@@ -106,20 +106,18 @@ def data_change(
 
 def _check_seed(data: object, saved: Mapping[str, Any]) -> None:
     if isinstance(data, stoker_data.DataLoader) and saved["loader"]:
-        seed = saved["loader"]["seed"]
-        if data._given_seed not in (None, seed):
-            warn(
-                f"the loader has seed={data._given_seed}, but the run goes on with its own, {seed}."
-            )
+        given, seed = data.seeding.given_seed, saved["loader"]["seed"]
+        if given not in (None, seed):
+            warn(f"the loader has seed={given}, but the run goes on with its own, {seed}.")
 
 
-def _doubt(data: Any, saved: Mapping[str, Any], replay: Replay) -> tuple[str, str] | None:
+def _why_inexact(data: Any, saved: Mapping[str, Any], replay: Replay) -> tuple[str, str] | None:
     """Why the batches to come may differ from an unbroken run's, and what to change."""
     is_ours = isinstance(data, stoker_data.DataLoader)
     drop_in = "Use stoker.data.DataLoader, a drop-in that seeds each batch"
     if isinstance(data, DataLoader) and data.num_workers and not data.in_order:
         return "with in_order=False, batches come in the order in which they are ready", "Drop it."
-    if replay.is_tangled:
+    if replay.shares_rng:
         return (
             "the data draws from a random stream that training also draws from, so it cannot be "
             "read again as it was. That is harmless if each draw only augments its own sample, but "

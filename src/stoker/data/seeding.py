@@ -1,8 +1,8 @@
-"""The datasets and the sampler through which `DataLoader` gives each batch streams of its own."""
+"""The state, datasets and sampler through which `DataLoader` seeds each batch."""
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from stoker.data.passes import Passes
 from stoker.rng import host_rng_state, set_host_rng_state
 
 _DRAW_ONCE = (
@@ -21,6 +22,35 @@ _DRAW_ONCE = (
     torch_data.DistributedSampler,
 )
 _END: Any = object()
+
+
+class Seeding:
+    """`loader.seeding`: all that decides a loader's next pass."""
+
+    def __init__(self, given_seed: int | None, default: int | None) -> None:
+        self.given_seed = given_seed
+        self._seed = default if given_seed is None else given_seed
+        self.passes = Passes()
+        self.epoch: int | None = None  # The last that `set_epoch` was told.
+        self.skip: tuple[int, int | None] = (0, None)
+        """`first` and `again` for the next pass, as `BatchKeySampler` takes them."""
+
+    @property
+    def seed(self) -> int:
+        if self._seed is None:  # The script may seed torch after it has built its loaders.
+            self._seed = torch.initial_seed()
+        return self._seed
+
+    def set_epoch(self, epoch: int) -> None:
+        self.passes.set_epoch(epoch)
+        self.epoch = self.passes.upcoming[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "epoch": self.epoch, **self.passes.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seed, self.epoch = state["seed"], state["epoch"]
+        self.passes.load_state_dict(state)
 
 
 class Seeds(NamedTuple):
@@ -38,8 +68,8 @@ class Seeds(NamedTuple):
 
 @contextmanager
 def seeded(seeds: Seeds, index: int) -> Iterator[None]:
-    """Seed the host's streams for a batch. Those of the training process are put back."""
-    streams = host_rng_state() if torch_data.get_worker_info() is None else None
+    """Seed torch, NumPy and `random` for a batch. The training process's RNG state is restored."""
+    rng_state = host_rng_state() if torch_data.get_worker_info() is None else None
     try:
         # torch.manual_seed would take a hundred times as long, and reseed the accelerators.
         torch.default_generator.manual_seed((seeds.for_torch + index) % 2**32)
@@ -47,11 +77,11 @@ def seeded(seeds: Seeds, index: int) -> Iterator[None]:
         random.seed(seeds.for_random + index)
         yield
     finally:
-        if streams is not None:
-            set_host_rng_state(streams)
+        if rng_state is not None:
+            set_host_rng_state(rng_state)
 
 
-class Ticket(NamedTuple):
+class BatchKey(NamedTuple):
     """All that a worker needs to make one batch."""
 
     indices: Any
@@ -62,7 +92,7 @@ class Ticket(NamedTuple):
 
 
 @dataclass
-class Tickets:
+class BatchKeySampler:
     """One pass of a sampler. Batches before `first` are left out, apart from number `again`."""
 
     sampler: Any
@@ -75,10 +105,10 @@ class Tickets:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchKey]:
         for number, indices in enumerate(self._draw()):
             if number >= self.first or number == self.again:
-                yield Ticket(indices, self.seeds, number, self.epoch)
+                yield BatchKey(indices, self.seeds, number, self.epoch)
 
     def _draw(self) -> Iterator[Any]:
         sampler = self.sampler
@@ -97,28 +127,28 @@ class Tickets:
                     indices = next(batches, _END)
 
 
-class Batches(torch_data.Dataset[Any]):
-    """A map-style dataset's batches, by ticket."""
+class SeededMapDataset(torch_data.Dataset[Any]):
+    """A map-style dataset's batches, by key."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
         self.dataset, self._collate, self._is_batched = dataset, collate, is_batched
         self._epoch: int | None = None
 
-    def __getitem__(self, ticket: Ticket) -> Any:
+    def __getitem__(self, key: BatchKey) -> Any:
         dataset = self.dataset
-        if ticket.epoch is not None and ticket.epoch != self._epoch:
-            self._epoch = ticket.epoch
-            dataset.set_epoch(ticket.epoch)
-        with seeded(ticket.seeds, ticket.number):
+        if key.epoch is not None and key.epoch != self._epoch:
+            self._epoch = key.epoch
+            dataset.set_epoch(key.epoch)
+        with seeded(key.seeds, key.number):
             if not self._is_batched:
-                return self._collate(dataset[ticket.indices])
+                return self._collate(dataset[key.indices])
             if fetch_all := getattr(dataset, "__getitems__", None):
-                return self._collate(fetch_all(ticket.indices))
-            return self._collate([dataset[index] for index in ticket.indices])
+                return self._collate(fetch_all(key.indices))
+            return self._collate([dataset[index] for index in key.indices])
 
 
 @dataclass(eq=False)
-class Stream(torch_data.IterableDataset[Any]):
+class SeededIterableDataset(torch_data.IterableDataset[Any]):
     """An iterable dataset's batches, numbered from `first`."""
 
     dataset: Any
@@ -159,5 +189,5 @@ class WorkerInit:
             self._init(worker)
 
 
-def as_it_is(batch: Any) -> Any:
+def no_collate(batch: Any) -> Any:
     return batch

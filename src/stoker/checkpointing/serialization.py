@@ -16,9 +16,10 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 from torch.serialization import get_safe_globals
 
-from stoker.distributed.sharding import is_sharded
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine.state import Unstarted
 from stoker.rng import has_device
+from stoker.torch_internals import layer_versions, with_layer_versions
 
 _ATOMS = frozenset([int, float, bool, str, type(None), complex, torch.dtype, torch.device])
 _MAPPINGS = (dict, OrderedDict, Counter)
@@ -87,12 +88,10 @@ def like(original: Tensor, values: Tensor) -> Tensor:
     return values.detach().requires_grad_(original.requires_grad)
 
 
-def leaves(state: Any, with_keys: bool = False) -> Iterator[Any]:
+def leaves(state: Any) -> Iterator[Any]:
     if type(state) in _MAPPINGS or type(state) in _SEQUENCES:
-        if isinstance(state, dict):
-            state = state.items() if with_keys else state.values()
-        for item in state:
-            yield from leaves(item, with_keys)
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from leaves(item)
     else:
         yield state
 
@@ -130,8 +129,8 @@ def _rebuild(value: Any, convert: Callable[[Any], Any], is_leaf: Callable[[Any],
     if is_mapping and not _ATOMS.issuperset(map(type, items)):
         items = {_key(key): item for key, item in items.items()}
     result = kind(items)
-    if hasattr(value, "_metadata"):  # The versions of a module's layers.
-        result._metadata = _rebuild(value._metadata, convert, is_leaf)
+    if (versions := layer_versions(value)) is not None:
+        with_layer_versions(result, _rebuild(versions, convert, is_leaf))
     return result
 
 

@@ -1,7 +1,8 @@
 """Takes batches from the data, as a `for` loop would."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,27 +13,28 @@ from stoker.messages import describe
 
 END: Any = object()
 
-enclosing_data: ContextVar[tuple[object, ...]] = ContextVar("enclosing_data", default=())
-"""The data of the runs that this one is nested in, as an evaluation is in training."""
+_SAVED = ("is_open", "has_ended", "taken", "measured_length")
+_being_read: ContextVar[tuple[object, ...]] = ContextVar("being_read", default=())
 
 
-class Feed:
-    """One pass over the data after another. A pass may span epochs, or end inside one."""
+class DataFetcher:
+    """`engine.loop.fetcher`: one pass over the data after another. A pass may span epochs."""
 
     def __init__(self) -> None:
         self.batches: Iterator[Any] = iter(())
         self.is_open = False
         self.has_ended = False  # The open pass has been read to its end.
-        self.start: Callable[[Iterable[Any]], Iterator[Any]] | None = None  # In place of `iter`.
         self.taken = 0  # From this pass. The loop counts.
         self.measured_length: int | None = None  # Of data without a length, once it has ended.
+        self.keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
+        self.make_iterator: Callable[[Iterable[Any]], Iterator[Any]] | None = None
+        """A run's hook may set this, to start each pass in place of `iter`."""
 
     def open(self, data: Iterable[Any] | None) -> Iterator[Any]:
         """Begin a pass, unless one is under way."""
         if not self.is_open:
-            self.batches = (
-                itertools.repeat(None) if data is None else (self.start or start_pass)(data)
-            )
+            start = self.make_iterator or start_pass
+            self.batches = itertools.repeat(None) if data is None else start(data)
             self.is_open, self.has_ended, self.taken = True, False, 0
         return self.batches
 
@@ -42,7 +44,9 @@ class Feed:
         A sampler may draw from its generator or count an epoch there, and workers shut down. A
         `for` loop gets there before the code below it, so we do before the epoch's handlers.
         """
-        is_own_iterator = self.batches is data or (self.start and isinstance(data, Iterator))
+        is_own_iterator = self.batches is data or (
+            self.make_iterator and isinstance(data, Iterator)
+        )
         if not is_own_iterator and self.taken == (length_of(data) or self.measured_length):
             extra = next(self.batches, END)
             self.has_ended = extra is END
@@ -52,10 +56,29 @@ class Feed:
         """Drop this pass. The next batch begins a new one."""
         self.batches, self.is_open = iter(()), False
 
-    def reset(self) -> None:
+    def reset(self, keeps_data: bool) -> None:
         """Drop this pass, and what was learnt about the data."""
         self.close()
-        self.measured_length = None
+        self.measured_length, self.keeps_data = None, keeps_data
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def restore(self, saved: Mapping[str, Any], batches: Iterator[Any]) -> None:
+        """Go on with a saved pass. `batches` are those that it had yet to give."""
+        for name in _SAVED:
+            setattr(self, name, saved[name])
+        self.batches = batches
+
+
+@contextmanager
+def reading(data: object) -> Iterator[None]:
+    """Note that a run reads this data, so that runs nested in it leave its epoch alone."""
+    token = _being_read.set((*_being_read.get(), data))
+    try:
+        yield
+    finally:
+        _being_read.reset(token)
 
 
 def check_data(data: object) -> None:
@@ -68,12 +91,12 @@ def check_data(data: object) -> None:
 
 
 def set_epoch(data: object, epoch: int) -> None:
-    """Tell whatever wants to know the epoch, apart from what an enclosing run is reading."""
-    shared = {id(part) for outer in enclosing_data.get()[:-1] for part in parts_of(outer)}
+    """Call `set_epoch` on the data and its parts, but not on those that an outer run reads."""
+    shared = {id(part) for outer in _being_read.get()[:-1] for part in parts_of(outer)}
     for part in parts_of(data):
         if id(part) in shared:
             continue
         if getattr(type(part), "set_epoch", None) is DataLoader.set_epoch:
-            part._set_own_epoch(epoch)  # It would pass it on, to shared parts too.
+            part.seeding.set_epoch(epoch)  # Its own method would reach the shared parts too.
         elif callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch)

@@ -1,4 +1,4 @@
-"""Finds what a checkpoint holds, and pairs it with what the script has now."""
+"""Finds the extensions and handlers that have state, and pairs them with their saved states."""
 
 import functools
 from collections import Counter
@@ -14,9 +14,10 @@ from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.messages import describe, name_of
 from stoker.rng import Generator
+from stoker.torch_internals import layer_versions
 
 
-class Attendee(NamedTuple):
+class StatefulEntry(NamedTuple):
     """An extension, or a handler or its owner if it has state."""
 
     label: str
@@ -29,16 +30,11 @@ def is_stateful(candidate: object) -> bool:
     return all(callable(getattr(candidate, n, None)) for n in ("state_dict", "load_state_dict"))
 
 
-def is_built_in(holder: object) -> bool:
-    kinds = type(holder).__mro__
-    return any(kind.__module__.startswith("stoker.extensions.") for kind in kinds)
-
-
 def checked_objects(objects: Any) -> dict[str, Any]:
     example = 'Checkpoint({"model": model, "optimizer": optimizer})'
     if not isinstance(objects, Mapping):
         raise TypeError(f"Checkpoint takes objects by name, not {describe(objects)}: {example}.")
-    if hasattr(objects, "_metadata"):
+    if layer_versions(objects) is not None:
         raise TypeError(f"Checkpoint takes the model itself, not its state_dict(): {example}.")
     for name, holder in objects.items():
         if not isinstance(name, str):
@@ -58,50 +54,47 @@ def checked_objects(objects: Any) -> dict[str, Any]:
     return dict(objects)
 
 
-def attendees(engine: Engine, named: Mapping[str, Any]) -> list[Attendee]:
+def find_stateful(engine: Engine, named: Mapping[str, Any]) -> list[StatefulEntry]:
     """In the order of attachment, without what is named or saved with the data."""
     known = {id(holder) for holder in (*named.values(), *parts_of(engine.state.dataloader))}
     modules = (holder for holder in named.values() if isinstance(holder, Module))
     known.update(id(part) for module in modules for part in module.modules())
-    entries = [entry for channel in engine._channels.values() for entry in channel.entries]
-    owners = [_owner(entry.handler) for entry in sorted(entries, key=lambda entry: entry.serial)]
+    entries = sorted(engine.dispatcher.entries(), key=lambda entry: entry.serial)
     found = []
-    for holder in (*engine._extensions, *owners):
+    for holder in (*engine.extensions, *(_owner(entry.handler) for entry in entries)):
         # By its class, since a mock has every attribute.
         has_state = is_stateful(type(holder)) and not isinstance(holder, Engine | DataLoader)
         if has_state and id(holder) not in known:
             known.add(id(holder))
-            claims = (path for path, by in engine.files._claims.items() if by is holder)
-            files = [path.relative_to(engine.files.root).as_posix() for path in claims]
-            found.append(Attendee(_label(holder), files, holder))
+            found.append(StatefulEntry(_state_key(holder), engine.files.claimed_by(holder), holder))
     return found
 
 
 def pair(
-    present: list[Attendee], saved: list[dict[str, Any]]
-) -> tuple[list[tuple[Attendee, dict[str, Any]]], list[Attendee], list[dict[str, Any]]]:
+    present: list[StatefulEntry], saved: list[dict[str, Any]]
+) -> tuple[list[tuple[StatefulEntry, dict[str, Any]]], list[StatefulEntry], list[dict[str, Any]]]:
     """The pairs, and what the script has gained and has lost."""
     pairs, gained, lost = [], list(present), list(saved)
     for by_files in (True, False):
-        for attendee in list(gained):
+        for entry in list(gained):
             for index, record in enumerate(lost):
-                if record["label"] == attendee.label and (
-                    record["files"] == attendee.files or not by_files
+                if record["label"] == entry.label and (
+                    record["files"] == entry.files or not by_files
                 ):
-                    pairs.append((attendee, lost.pop(index)))
-                    gained = [other for other in gained if other is not attendee]
+                    pairs.append((entry, lost.pop(index)))
+                    gained = [other for other in gained if other is not entry]
                     break
     return pairs, gained, lost
 
 
 def plain_handlers(engine: Engine) -> dict[int, str]:
     """By its serial number, a name that each of the user's handlers has in any process."""
-    entries = {e.serial: (c.event, e) for c in engine._channels.values() for e in c.entries}
+    entries = {entry.serial: entry for entry in engine.dispatcher.entries()}
     counts: Counter[str] = Counter()
     names = {}
-    for serial, (event, entry) in sorted(entries.items()):
+    for serial, entry in sorted(entries.items()):
         if entry.owner is None:
-            name = f"{name_of(entry.handler)} on {getattr(event, 'name', event)}"
+            name = f"{name_of(entry.handler)} on {getattr(entry.event, 'name', entry.event)}"
             counts[name] += 1
             names[serial] = name if counts[name] == 1 else f"{name} ({counts[name]})"
     return names
@@ -113,12 +106,8 @@ def _owner(handler: Any) -> Any:
     return getattr(handler, "__self__", handler)
 
 
-def _label(holder: Any) -> str:
+def _state_key(holder: Any) -> str:
     kind = type(holder).__name__
     if not isinstance(holder, Extension):
         return kind
-    # A best value means nothing for another key, nor a scheduler's state for another kind.
-    subject = getattr(holder, "_subject", None) if is_built_in(holder) else None
-    if subject is None and holder.name != kind:
-        subject = f"name={holder.name!r}"
-    return kind if subject is None else f"{kind}({subject})"
+    return holder.state_key or (kind if holder.name == kind else f"{kind}(name={holder.name!r})")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from stoker.engine.live import Live
-from stoker.engine.signatures import FIRST, Misfit, check_runs_when_called, engine_slot
+from stoker.engine.signatures import FIRST, SignatureMismatch, check_runs_when_called, engine_slot
 from stoker.engine.state import Unstarted
 from stoker.events import Events
 from stoker.messages import describe, name_of, warn
@@ -44,8 +44,8 @@ def check_handler(
             f"each call, pass {' and '.join(f'trainer.live.{name}' for name in counters)}."
         )
     for value in values:
-        if isinstance(value, Live) and value.doubt:
-            warn(value.doubt)
+        if isinstance(value, Live) and value.warning:
+            warn(value.warning)
 
 
 def prepare_call(
@@ -60,12 +60,12 @@ def prepare_call(
         return _with_value_first(handler, args, kwargs, engine_type, Exception("the exception"))
     if event != Events.TERMINATE_SINGLE_EPOCH:
         return _bound(handler, args, kwargs, engine_slot(handler, args, kwargs, engine_type))
-    with suppress(Misfit):
+    with suppress(SignatureMismatch):
         slot = engine_slot(handler, args, {**kwargs, "iter_counter": 0}, engine_type)
         return lambda engine, count: _call(
             handler, engine, slot, args, {**kwargs, "iter_counter": count}
         )
-    with suppress(Misfit):
+    with suppress(SignatureMismatch):
         call = _bound(handler, args, kwargs, engine_slot(handler, args, kwargs, engine_type))
         return lambda engine, count: call(engine)
     return _with_value_first(handler, args, kwargs, engine_type, 0)

@@ -1,5 +1,6 @@
-"""A short sum of a batch, by which a resume can tell whether it has met the same one again."""
+"""Checksums of values in memory."""
 
+import io
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,12 +13,12 @@ _MOST_VALUES, _MOST_ITEMS, _MOST_PARTS = 4096, 64, 256
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
-def fingerprint(batch: Any) -> int:
-    """It samples large tensors and long lists, and so takes a bounded time."""
+def sampled_checksum(batch: Any) -> int:
+    """Reads only a sample of large values. That is enough to warn, never to skip a save."""
     digest, parts = xxhash.xxh3_64(), [batch]
     for value in itertools.islice(parts, _MOST_PARTS):
         if isinstance(value, torch.Tensor):
-            if is_dense(value):
+            if _is_dense(value):
                 sample = _sample(value.detach().reshape(-1))
                 packed = torch.empty(sample.shape, dtype=value.dtype, device="cpu").copy_(sample)
                 digest.update(repr(value.shape).encode())
@@ -32,7 +33,25 @@ def fingerprint(batch: Any) -> int:
     return digest.intdigest()
 
 
-def is_dense(value: object) -> bool:
+def full_checksum(state: Any) -> int:
+    """Of every byte, key and shape in an encoded state."""
+    if isinstance(state, dict):
+        state = list(state.items())
+    if isinstance(state, list | tuple):
+        return xxhash.xxh3_64_intdigest(repr(list(map(full_checksum, state))).encode())
+    if not isinstance(state, torch.Tensor):
+        return xxhash.xxh3_64_intdigest(ascii(state).encode())
+    digest = xxhash.xxh3_64(repr((state.dtype, state.shape)).encode())
+    if _is_dense(state):
+        flat = state.detach().cpu().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        digest.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
+    else:  # Sparse or quantized, say.
+        torch.save(state, file := io.BytesIO())
+        digest.update(file.getbuffer())
+    return digest.intdigest()
+
+
+def _is_dense(value: object) -> bool:
     """Whether it is a tensor whose bytes can simply be read."""
     if not isinstance(value, torch.Tensor) or type(value).__torch_dispatch__ is not _NO_DISPATCH:
         return False

@@ -1,58 +1,91 @@
-"""Exchanges small values between all ranks, on a gloo group that nothing else uses."""
+"""Exchanges Python values between the ranks of a run, of which there may be only one."""
 
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import distributed
 
+from stoker.distributed.barrier import any_rank
 from stoker.messages import warn
 
 Result = TypeVar("Result")
 
-_NOTE_BYTES = 256
-_PATIENCE = 60
+_SMALL_BYTES = 512
+_OVERDUE_SECONDS = 60
 
 
-class Group:
-    """Apart from DDP's group, so that neither can be paired with a collective of the other.
+class Coordinator(Protocol):
+    """All ranks make the same calls. `topic` names each, so that a mismatch becomes an error."""
 
-    It is on the CPU, so that an exchange never waits for an accelerator. All ranks create it
-    together. Each exchange has a topic, by which ranks that have parted ways find out.
+    rank: int
+    size: int
+    process_group: Any
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's `value`, in the order of the ranks."""
+
+    def run_on_all(self, topic: str, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `work()`. If it raises on one rank, this raises on all."""
+
+    def for_thread(self) -> "Coordinator":
+        """A second coordinator, for a background thread to use at the same time."""
+
+
+class SingleProcess:
+    """The coordinator of a process that runs alone."""
+
+    rank, size = 0, 1
+    process_group: Any = None
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        return [value]
+
+    def run_on_all(self, topic: str, work: Callable[[], Result]) -> list[Result]:
+        return [work()]
+
+    def for_thread(self) -> Coordinator:
+        return self
+
+
+class RankCoordinator:
+    """The coordinator of several ranks. All of them create it together.
+
+    It has a gloo group of its own, so that its collectives are never paired with the model's, and
+    never wait for an accelerator.
     """
 
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._world = distributed.group.WORLD
         self.process_group: Any = distributed.new_group(backend="gloo")
-        self._sibling: Group | None = None
+        self._for_thread: RankCoordinator | None = None
 
     @property
     def is_open(self) -> bool:
         return self.process_group is not None and self._world is distributed.group.WORLD
 
     def close(self) -> None:
-        if self._sibling is not None:
-            self._sibling.close()
+        if self._for_thread is not None:
+            self._for_thread.close()
         self.leave()
 
     def leave(self) -> None:
-        """Ranks that are waiting for this one get an error at once. The sibling works on."""
+        """Give ranks that wait for this one an error at once. A background write goes on."""
         if self.is_open:
             distributed.destroy_process_group(self.process_group)
         self.process_group = self._world = None
 
-    def sibling(self) -> "Group":
-        """A second group, for a second thread."""
-        self._sibling = self._sibling or Group()
-        return self._sibling
+    def for_thread(self) -> Coordinator:
+        self._for_thread = self._for_thread or RankCoordinator()
+        return self._for_thread
 
-    def notes(self, topic: str, note: Any) -> list[Any]:
-        """Each rank's `note`, which is a few numbers, in one collective."""
-        received = self._all_gather(topic, pickle.dumps((topic[:100], note)), _NOTE_BYTES)
+    def gather_small(self, topic: str, value: Any) -> list[Any]:
+        """`gather` for a few numbers, in one collective instead of two."""
+        received = self._all_gather(topic, pickle.dumps((topic[:100], value)), _SMALL_BYTES)
         for rank, (other, _) in enumerate(received):
             if other != topic[:100]:
                 raise RuntimeError(
@@ -60,15 +93,13 @@ class Group:
                     f"at {other}. Give every rank the same extensions, limits and number of "
                     "training batches, and read means on all ranks or on none."
                 )
-        return [note for _, note in received]
+        return [value for _, value in received]
 
     def gather(self, topic: str, value: Any) -> list[Any]:
-        """Each rank's `value`, in two collectives."""
         message = pickle.dumps(value)
-        return self._all_gather(topic, message, max(self.notes(topic, len(message))))
+        return self._all_gather(topic, message, max(self.gather_small(topic, len(message))))
 
-    def attempt(self, topic: str, work: Callable[[], Result]) -> list[Result]:
-        """Each rank's result of `work`. If one fails, all raise."""
+    def run_on_all(self, topic: str, work: Callable[[], Result]) -> list[Result]:
         try:
             result = work()
         except Exception as error:
@@ -89,16 +120,16 @@ class Group:
         mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
         try:
             work = distributed.all_gather(tensors, mine, self.process_group, async_op=True)
-            for waited in range(_PATIENCE):
+            for waited in range(_OVERDUE_SECONDS):
                 with suppress(RuntimeError):  # In short turns, so that a second Ctrl-C is heard.
                     work.wait(timedelta(seconds=1))
                 if work.is_completed():
                     break
-                if waited == _PATIENCE - 1:
+                if waited == _OVERDUE_SECONDS - 1:
                     warn(
-                        f"rank {self.rank} has waited {_PATIENCE} s for the others, at {topic}. "
-                        "Unless one is busy, they have parted ways: handlers that read means or "
-                        "report what a monitor watches must run on all ranks."
+                        f"rank {self.rank} has waited {_OVERDUE_SECONDS} s for the others, at "
+                        f"{topic}. Unless one is busy, they have parted ways: handlers that read "
+                        "means or report what a monitor watches must run on all ranks."
                     )
             work.wait()
         except RuntimeError as error:
@@ -110,16 +141,13 @@ class Group:
         return [pickle.loads(buffer) for buffer in buffers]
 
 
-class Solo:
-    """The group of a process that runs alone."""
+_cached: list[RankCoordinator] = []
 
-    rank, size, process_group = 0, 1, None
 
-    def sibling(self) -> "Solo":
-        return self
-
-    def gather(self, topic: str, value: Any) -> list[Any]:
-        return [value]
-
-    def attempt(self, topic: str, work: Callable[[], Result]) -> list[Result]:
-        return [work()]
+def connect(run: str) -> RankCoordinator:
+    """The same coordinator from run to run, unless an error has closed it on some rank."""
+    if any_rank(f"{run}/closed", not _cached or not _cached[0].is_open):
+        for coordinator in _cached:
+            coordinator.close()
+        _cached[:] = [RankCoordinator()]
+    return _cached[0]

@@ -1,22 +1,21 @@
-"""Whatever the next batch depends on, apart from its number: streams, generators and states."""
+"""What the next batch depends on, besides its number: RNG state, and the data's `state_dict`s."""
 
 import random
 import types
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from stoker import data as stoker_data
 from stoker.checkpointing.attributes import scalars_of
-from stoker.checkpointing.plain import copied, decode, encode, encode_named, is_same
-from stoker.checkpointing.roster import is_stateful
+from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.data.parts import epoch_attributes, named_parts
 from stoker.engine.engine import Engine
-from stoker.engine.feed import END
+from stoker.engine.fetcher import END
 from stoker.rng import (
     Generator,
     generator_state,
@@ -24,6 +23,7 @@ from stoker.rng import (
     set_generator_state,
     set_global_rng_state,
 )
+from stoker.torch_internals import global_generators
 
 Snapshot = dict[str, Any]
 
@@ -31,14 +31,14 @@ _DEEPEST, _LONGEST, _MOST_OBJECTS = 7, 32, 500
 _OPAQUE = (str, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor, Engine)
 
 
-class Sources:
-    """Those of one loader. Its parts are searched anew each time, since a pass may replace them."""
+class DataState:
+    """That of one loader. Its parts are searched for each time, since a pass may replace them."""
 
     def __init__(
-        self, data: Any, named: Mapping[str, Generator], steered: Container[str] = ()
+        self, data: Any, named: Mapping[str, Generator], set_by_handlers: Container[str] = ()
     ) -> None:
-        """`steered` are the paths of the parts' attributes that handlers set between epochs."""
-        self._data, self._named, self._steered = data, named, steered
+        """`set_by_handlers` has the paths of the attributes that handlers set between epochs."""
+        self._data, self._named, self._set_by_handlers = data, named, set_by_handlers
 
     def generators(self) -> dict[str, Any]:
         """Those among the attributes of the loader, its dataset and transforms, by their paths.
@@ -46,7 +46,7 @@ class Sources:
         A loader of ours that something else wraps counts as one, since it numbers its passes.
         """
         found: dict[str, Any] = {}
-        seen = {id(torch.default_generator), id(np.random.mtrand._rand), id(random._inst)}
+        seen = set(map(id, global_generators()))
         level = [(f"objects.{name}", generator) for name, generator in self._named.items()]
         level += named_parts(self._data).items()
         for _ in range(_DEEPEST):
@@ -68,25 +68,26 @@ class Sources:
         parts = self._parts().items()
         return {k: p for k, p in parts if is_stateful(p) and not isinstance(p, DataLoader | Module)}
 
-    def own_streams(self) -> dict[str, Any]:
+    def generator_states(self) -> dict[str, Any]:
+        ours = stoker_data.DataLoader
         return {
-            path: encode(g._progress() if isinstance(g, DataLoader) else generator_state(g))  # type: ignore[attr-defined]
+            path: encode(g.seeding.state_dict() if isinstance(g, ours) else generator_state(g))
             for path, g in self.generators().items()
         }
 
-    def set_own_streams(self, states: Mapping[str, Any]) -> None:
+    def set_generator_states(self, states: Mapping[str, Any]) -> None:
         for path, generator in self.generators().items():
             if path in states and isinstance(generator, stoker_data.DataLoader):
-                generator._take_up(states[path])
+                generator.seeding.load_state_dict(states[path])
             elif path in states:
                 set_generator_state(generator, decode(states[path]))
 
-    def streams(self) -> dict[str, Any]:
-        return {"streams": encode(global_rng_state()), "generators": self.own_streams()}
+    def rng_state(self) -> dict[str, Any]:
+        return {"streams": encode(global_rng_state()), "generators": self.generator_states()}
 
-    def set_streams(self, snapshot: Snapshot) -> None:
+    def set_rng_state(self, snapshot: Snapshot) -> None:
         set_global_rng_state(decode(snapshot["streams"]))
-        self.set_own_streams(snapshot["generators"])
+        self.set_generator_states(snapshot["generators"])
 
     def scalars(self) -> dict[str, Any]:
         parts = self._parts().items()
@@ -94,9 +95,11 @@ class Sources:
 
     def snapshot(self) -> Snapshot:
         epochs = {path: epoch_attributes(part) for path, part in self._parts().items()}
-        steered = {path: v for path, v in self.scalars().items() if path in self._steered}
+        attributes = {
+            path: v for path, v in self.scalars().items() if path in self._set_by_handlers
+        }
         states = {path: _state_of(part) for path, part in self.stateful().items()}
-        return {**self.streams(), "epochs": epochs, "steered": steered, "states": states}
+        return {**self.rng_state(), "epochs": epochs, "steered": attributes, "states": states}
 
     def restore(
         self,
@@ -125,7 +128,7 @@ class Sources:
             if between_passes and hasattr(part, "__iter__") and next(iter(part), END) is not END:
                 _set_epoch(part, snapshot["epochs"].get(path, {}))
                 part.load_state_dict(decode(copied(state)))
-        self.set_streams(snapshot)
+        self.set_rng_state(snapshot)
 
     def _parts(self) -> dict[str, Any]:
         parts = named_parts(self._data)
@@ -152,7 +155,9 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     return [
         (key, item)
         for key, item in members
-        if item is not None and not isinstance(item, _OPAQUE) and key not in ("_iterator", "_kept")
+        if item is not None
+        and not isinstance(item, _OPAQUE)
+        and key not in ("_iterator", "_kept", "seeding")
     ]
 
 

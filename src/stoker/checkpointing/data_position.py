@@ -1,4 +1,4 @@
-"""Notes, as a pass over the data goes, what it would take to get back into it."""
+"""Records, during a pass over the data, what a resume needs to get back into it."""
 
 import itertools
 import weakref
@@ -8,63 +8,64 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import data as stoker_data
-from stoker.checkpointing.fingerprint import fingerprint
-from stoker.checkpointing.plain import copied, encode_named
-from stoker.checkpointing.roster import is_stateful
-from stoker.checkpointing.sources import Sources
+from stoker.checkpointing.checksum import sampled_checksum
+from stoker.checkpointing.data_state import DataState
+from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.serialization import copied, encode_named
 from stoker.data.parts import is_read_once, length_of
-from stoker.data.seeded import Stream
+from stoker.data.seeding import SeededIterableDataset
 from stoker.data.workers import start_pass
 from stoker.engine.engine import Engine
 from stoker.rng import Generator
+from stoker.torch_internals import dataset_fetcher, has_live_workers
 
 _WIDEST_GAP = 512
-WITNESSES_OF_WORKERS = 8
-"""Batches noted in a row after the marked one. Augmentation may leave a single one as it is."""
+CHECKED_WITH_WORKERS = 8
+"""Batches in a row that are checked after the trial batch. One alone may escape augmentation."""
 
 
-class Journal:
+class DataPosition:
     """Starts the engine's passes, and keeps a record of the latest.
 
-    The record has snapshots of the sources before `iter`, before the first batch and before a
-    marked one, and fingerprints of a few batches, which are called witnesses. The batches in
-    between reach the loop without a line of Python.
+    The record has snapshots of the data's state before `iter`, before the first batch and before
+    the trial batch, and checksums of a few batches (format 1 calls them "witnesses"). The other
+    batches reach the loop without a line of Python.
     """
 
     def __init__(self, engine: Engine, generators: Mapping[str, Generator]) -> None:
-        self._feed, self._state, self._generators = engine._feed, engine.state, generators
+        self._fetcher, self._state, self._generators = engine.loop.fetcher, engine.state, generators
         self.data: Any = None
         self.record: dict[str, Any] | None = None
-        self.steered: set[str] = set()
-        self._at_rest: tuple[int, dict[str, Any]] | None = None
-        self._fetcher: Callable[[], Any] | None = None
+        self.set_by_handlers: set[str] = set()
+        self._at_epoch_end: tuple[int, dict[str, Any]] | None = None
+        self._dataset_fetcher: Callable[[], Any] | None = None
 
-    def sources(self, data: Any) -> Sources:
-        return Sources(data, self._generators, self.steered)
+    def data_state(self, data: Any) -> DataState:
+        return DataState(data, self._generators, self.set_by_handlers)
 
-    def note_rest(self) -> None:
+    def note_epoch_end(self) -> None:
         """What changes in the data from now until the next epoch's pass is a handler's work."""
         data = self._state.dataloader
-        self._at_rest = (
-            None if is_sequence(data) else (self._state.iteration, self.sources(data).scalars())
+        self._at_epoch_end = (
+            None if is_sequence(data) else (self._state.iteration, self.data_state(data).scalars())
         )
 
     def start(self, data: Any) -> Iterator[Any]:
         if self.record is not None and data is self.data and is_read_once(data):
-            self.record["offset"] += self._feed.taken  # It goes on where it was.
+            self.record["offset"] += self._fetcher.taken  # It goes on where it was.
             return self.follow(data, self.record, data)
         if is_sequence(data):
             return self.follow(data, None, iter(data))
-        if self._at_rest is not None and self._at_rest[0] == self._state.iteration:
-            before, now = self._at_rest[1], self.sources(data).scalars()
-            self.steered.update(path for path in now if now[path] != before.get(path))
+        if self._at_epoch_end is not None and self._at_epoch_end[0] == self._state.iteration:
+            before, now = self._at_epoch_end[1], self.data_state(data).scalars()
+            self.set_by_handlers.update(path for path in now if now[path] != before.get(path))
         record = {
             "epoch": int(self._state.epoch),
             "is_first": self.record is None or data is not self.data,
             "offset": 0,
-            "loader": _loader_progress(data),
+            "loader": _seeding_state(data),
             "had_workers": has_live_workers(data),
-            "before_iter": self.sources(data).snapshot(),
+            "before_iter": self.data_state(data).snapshot(),
             "witnesses": {},
         }
         return self.follow(data, record, start_pass(data))
@@ -72,77 +73,75 @@ class Journal:
     def follow(
         self, data: Any, record: dict[str, Any] | None, batches: Iterator[Any]
     ) -> Iterator[Any]:
-        """Take up a pass that is under way."""
+        """Go on recording a pass that is under way."""
         self.data, self.record = data, record
-        fetcher = getattr(batches, "_dataset_fetcher", None)
-        self._fetcher = fetcher and weakref.ref(fetcher)
+        fetcher = dataset_fetcher(batches)
+        self._dataset_fetcher = fetcher and weakref.ref(fetcher)
         if record is None:
             return batches
         # A chain never asks its source again once that has ended.
-        return itertools.chain.from_iterable(
-            self._stretches(data, record, itertools.chain(batches))
-        )
+        return itertools.chain.from_iterable(self._chunks(data, record, itertools.chain(batches)))
 
     def save(self, is_replaced: bool) -> dict[str, Any]:
-        data, feed = self._state.dataloader, self._feed
+        data, fetcher = self._state.dataloader, self._fetcher
         record = self.record if data is self.data else None
-        has_ended = feed.has_ended or self._has_run_dry()
-        is_inside = feed.is_open and not has_ended
+        has_ended = fetcher.has_ended or self._has_run_dry()
+        is_inside = fetcher.is_open and not has_ended
         saved = {
             "shape": shape_of(data),
             "is_replaced": is_replaced,
-            "is_open": feed.is_open,
+            **fetcher.state_dict(),
             "has_ended": has_ended,
-            "taken": feed.taken,
-            "measured_length": feed.measured_length,
             "pass": record and {**record, "witnesses": dict(record["witnesses"])},
-            "loader": _loader_progress(data),
+            "loader": _seeding_state(data),
             "has_workers": has_live_workers(data),
             "now": self._snapshot(data, is_inside),
         }
         if data is not None and is_sequence(data):
-            saved["witnesses"] = sequence_witnesses(data, feed.taken)
+            saved["witnesses"] = sequence_checksums(data, fetcher.taken)
         return saved
 
-    def _stretches(
+    def _chunks(
         self, data: Any, record: dict[str, Any], batches: Iterator[Any]
     ) -> Iterator[Iterator[Any]]:
-        mark, has_ended = marked_batch(data), False
-        dense = mark + (WITNESSES_OF_WORKERS if workers_of(data) else 0)
+        trial, has_ended = trial_batch(data), False
+        dense = trial + (CHECKED_WITH_WORKERS if workers_of(data) else 0)
 
-        def witness(_: object) -> Any:
+        def checked_batch(_: object) -> Any:
             nonlocal has_ended
-            number = record["offset"] + self._feed.taken + 1
+            number = record["offset"] + self._fetcher.taken + 1
             if number == 1:
-                record["before_first"] = self.sources(data).streams()
-            elif number == mark:
+                record["before_first"] = self.data_state(data).rng_state()
+            elif number == trial:
                 record["before_mark"] = self._snapshot(data, is_inside=True)
             try:
                 batch = next(batches)
             except StopIteration:
                 has_ended = True
                 raise
-            witnesses = record["witnesses"]
-            if witnesses and (latest := next(reversed(witnesses))) > dense:
-                del witnesses[latest]
-            witnesses[number] = fingerprint(batch)
+            checksums = record["witnesses"]
+            if checksums and (latest := next(reversed(checksums))) > dense:
+                del checksums[latest]
+            checksums[number] = sampled_checksum(batch)
             return batch
 
         while not has_ended:
-            number = record["offset"] + self._feed.taken
+            number = record["offset"] + self._fetcher.taken
             if number >= dense:
                 yield itertools.islice(batches, min(number, _WIDEST_GAP) - 1)
-            yield map(witness, [None])  # Not called here, where an error would end this generator.
+            yield map(
+                checked_batch, [None]
+            )  # Not called here, where an error would end this generator.
 
     def _has_run_dry(self) -> bool:
         """After a short last batch, an iterable dataset has already readied its next pass."""
-        fetcher = self._fetcher and self._fetcher()
-        if isinstance(stream := getattr(fetcher, "dataset", None), Stream):
+        fetcher = self._dataset_fetcher and self._dataset_fetcher()
+        if isinstance(stream := getattr(fetcher, "dataset", None), SeededIterableDataset):
             return stream.has_ended
         return getattr(fetcher, "ended", False)
 
     def _snapshot(self, data: Any, is_inside: bool) -> dict[str, Any]:
-        snapshot = self.sources(data).snapshot()
+        snapshot = self.data_state(data).snapshot()
         if is_inside and isinstance(data, DataLoader) and is_stateful(data):
             state = data.state_dict()  # type: ignore[attr-defined]
             snapshot["loader"] = copied(encode_named(f"the {type(data).__name__}", state))
@@ -154,27 +153,22 @@ def is_sequence(data: object) -> bool:
     return data is None or type(data) in (list, tuple, range)
 
 
-def sequence_witnesses(data: Any, taken: int) -> list[int]:
+def sequence_checksums(data: Any, taken: int) -> list[int]:
     numbers = range(min(taken, len(data)))
-    return [fingerprint(data[number]) for number in (*numbers[:4], *numbers[-4:])]
+    return [sampled_checksum(data[number]) for number in (*numbers[:4], *numbers[-4:])]
 
 
 def workers_of(data: object) -> int:
     return data.num_workers if isinstance(data, DataLoader) else 0
 
 
-def marked_batch(data: object) -> int:
-    """The first batch that comes from a process that has already made one, counted from 1."""
+def trial_batch(data: object) -> int:
+    """The batch on which a resume tests the data's state: the first that is a process's second."""
     return max(workers_of(data), 1) + 1
 
 
-def has_live_workers(data: object) -> bool:
-    """Whether persistent workers are up, so that `iter` will draw no seed for them."""
-    return isinstance(data, DataLoader) and data.persistent_workers and data._iterator is not None
-
-
 def shape_of(data: Any) -> dict[str, int | None]:
-    """What must be the same for a place in the data to mean the same."""
+    """What must be the same for a position in the data to mean the same."""
     if not isinstance(data, DataLoader):
         return {"length": length_of(data)}
     size = data.batch_size or getattr(data.batch_sampler, "batch_size", None)
@@ -186,5 +180,5 @@ def shape_of(data: Any) -> dict[str, int | None]:
     }
 
 
-def _loader_progress(data: object) -> dict[str, Any] | None:
-    return data._progress() if isinstance(data, stoker_data.DataLoader) else None
+def _seeding_state(data: object) -> dict[str, Any] | None:
+    return data.seeding.state_dict() if isinstance(data, stoker_data.DataLoader) else None

@@ -1,4 +1,4 @@
-"""Watches optimizers step, to learn which gradients are spent and what the user forgot to name."""
+"""Watches optimizers step, to learn which gradients need no saving, and what was not named."""
 
 import gc
 import threading
@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stoker.checkpointing.objects import Objects
+from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizers import schedulers_in
-from stoker.checkpointing.plain import leaves
-from stoker.checkpointing.roster import is_built_in, is_stateful
+from stoker.checkpointing.serialization import leaves
 from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
 from stoker.messages import warn
+from stoker.torch_internals import has_scheduler, tensor_version
 
 
 @dataclass(slots=True)
@@ -35,11 +37,11 @@ class _Trace:
     """The gradient of the step before had been set to None."""
 
 
-class Steps:
+class OptimizerWatcher:
     """Listens to every optimizer of this thread, within a `with` block."""
 
-    def __init__(self, engine: Engine, objects: Objects, is_resumed: bool) -> None:
-        self._engine, self._objects, self._is_resumed = engine, objects, is_resumed
+    def __init__(self, engine: Engine, objects: SavedObjects) -> None:
+        self._engine, self._objects = engine, objects
         self._thread = threading.get_ident()
         self._traces: dict[int, _Trace] = {}
 
@@ -60,7 +62,9 @@ class Steps:
             optimizer, gradient = trace.optimizer(), trace.gradient and trace.gradient()
             if optimizer is None or gradient is None or trace.parameter is None:
                 continue
-            untouched = trace.parameter.grad is gradient and gradient._version == trace.version
+            untouched = (
+                trace.parameter.grad is gradient and tensor_version(gradient) == trace.version
+            )
             if untouched and trace.was_dropped:
                 spent.update(map(id, _trained_by(optimizer)))
         return spent
@@ -83,7 +87,7 @@ class Steps:
             if trace.parameter is None or (gradient := trace.parameter.grad) is None:
                 return
         trace.was_dropped = trace.gradient is not None and trace.gradient() is not gradient
-        trace.gradient, trace.version = weakref.ref(gradient), gradient._version
+        trace.gradient, trace.version = weakref.ref(gradient), tensor_version(gradient)
 
     def _check(self, optimizer: Optimizer, trace: _Trace) -> None:
         holders = self._objects.holders(self._engine)
@@ -109,8 +113,8 @@ class Steps:
             )
         schedulers = [scheduler for holder in holders for scheduler in schedulers_in(holder)]
         is_scheduled = any(_holds(scheduler.optimizer, optimizer) for scheduler in schedulers)
-        lacks_scheduler = hasattr(optimizer.step, "_wrapped_by_lr_sched") and not is_scheduled
-        if self._is_resumed:  # This kind leaves no mark, and is slow to search for.
+        lacks_scheduler = has_scheduler(optimizer) and not is_scheduled
+        if self._engine.run_record.start == "resumed":  # This kind is slow to search for.
             plateaus = (each for each in gc.get_objects() if type(each) is ReduceLROnPlateau)
             lacks_scheduler |= any(
                 p.optimizer is optimizer and p not in schedulers for p in plateaus
@@ -130,18 +134,26 @@ def _holds(holder: Any, optimizer: Optimizer) -> bool:
     """Whether it is that optimizer, or a wrapper or bundle whose state includes its."""
     if holder is optimizer:
         return True
-    if isinstance(holder, Module) or is_built_in(holder) or holder in [*schedulers_in(holder)]:
+    if isinstance(holder, Module) or holder in [*schedulers_in(holder)]:
         return False
     attributes = list(getattr(holder, "__dict__", {}).values())
     if not any(value is optimizer for value in leaves(attributes)):
         return False
     moments = [v for v in leaves(list(optimizer.state.values())) if isinstance(v, Tensor)]
+    if not moments and isinstance(holder, Extension):  # Many hold one only to read or set its rate.
+        return _has_groups(holder.state_dict())
     return not _not_in_states(moments[:1], [holder])
+
+
+def _has_groups(state: object) -> bool:
+    if isinstance(state, dict):
+        return "param_groups" in state or _has_groups(list(state.values()))
+    return isinstance(state, list | tuple) and any(map(_has_groups, state))
 
 
 def _not_in_states(tensors: list[Tensor], holders: list[Any]) -> list[Tensor]:
     """An object of the user's own may save tensors without being a module or an optimizer."""
-    others = [h for h in holders if tensors and is_stateful(h) and not is_built_in(h)]
+    others = [h for h in holders if tensors and is_stateful(h)]
     values = leaves([holder.state_dict() for holder in others])
     places = {v.data_ptr() for v in values if isinstance(v, Tensor) and v.layout == torch.strided}
     return [tensor for tensor in tensors if tensor.data_ptr() not in places]

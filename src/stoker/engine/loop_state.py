@@ -1,0 +1,50 @@
+"""Where the loop is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.engine.limits import is_done
+from stoker.engine.state import State
+
+
+class LoopState:
+    """`engine.loop.state`: the counters of `engine.state`, and the position inside the epoch.
+
+    At a safe point this is the loop's whole position. None of it is in local variables.
+    """
+
+    def __init__(self, counters: State) -> None:
+        self.counters = counters
+        self.in_epoch = False
+        """EPOCH_STARTED has fired, and EPOCH_COMPLETED's handlers have not all run."""
+        self.epoch_iteration = 0
+        """The iterations that have begun in this epoch."""
+        self.ends_epoch = False
+        """The latest step was the last of an epoch of known length."""
+        self.epochs_are_equal = True
+        """False once a resume has changed `epoch_length`."""
+
+    def is_done(self) -> bool:
+        """Between epochs: whether the run has reached its limit."""
+        return is_done(self.counters, self.epochs_are_equal)
+
+    def is_last_iteration(self) -> bool:
+        """Whether the iteration under way is the last of its epoch."""
+        return self.epoch_iteration == self.counters.epoch_length
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "iteration": int(self.counters.iteration),
+            "epoch": int(self.counters.epoch),
+            "epoch_length": self.counters.epoch_length,
+            "epochs_are_equal": self.epochs_are_equal,
+            "in_epoch": self.in_epoch,
+            "position": self.epoch_iteration,
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in ("iteration", "epoch", "epoch_length"):
+            setattr(self.counters, name, saved[name])
+        self.epochs_are_equal, self.in_epoch = saved["epochs_are_equal"], saved["in_epoch"]
+        self.epoch_iteration = saved["position"]
+        self.ends_epoch = self.in_epoch and self.is_last_iteration()

@@ -1,0 +1,152 @@
+"""Joins an engine's run to those of the other ranks, and decides which means they share."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stoker.distributed import rank, world_size
+from stoker.distributed.barrier import barrier, count_call
+from stoker.distributed.coordinator import Coordinator, SingleProcess, connect
+from stoker.distributed.voting import Voting
+from stoker.engine.control import RunControl
+from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.extension_list import ExtensionList
+from stoker.messages import warn
+from stoker.reporting.reports import Reports
+from stoker.reporting.window import Gather, Window, sharing
+
+JOIN_SECONDS = 30.0
+"""How long an engine without extensions waits for the other ranks to run theirs."""
+
+_timed_out: set[str] = set()
+
+
+class Ranks:
+    """`engine.ranks`. Outside a run, and without a process group, it is a single process."""
+
+    def __init__(
+        self, control: RunControl, dispatcher: Dispatcher, reports: Reports, alone: bool
+    ) -> None:
+        self._control, self._dispatcher, self._reports = control, dispatcher, reports
+        self._alone = alone
+        self.coordinator: Coordinator = SingleProcess()
+        self._outer: Ranks | None = None
+        self._uneven: set[str] = set()  # The labels of what some rank lacks.
+
+    @contextmanager
+    def nested_in(self, outer: "Ranks") -> Iterator[None]:
+        """Within the block, run as part of a handler of the outer engine, as an evaluator does.
+
+        The ranks then do not vote, so each goes through its batches at its own pace. They share
+        only means that are read between iterations.
+        """
+        self._outer = outer
+        try:
+            yield
+        finally:
+            self._outer = None
+
+    @contextmanager
+    def joined(self, step: Any, extensions: ExtensionList) -> Iterator[None]:
+        """Encloses each call of `run`."""
+        token = None
+        try:
+            if not extensions.are_running:
+                self._join(step, extensions)
+            token = sharing.set(self._gather_for if self.coordinator.size > 1 else None)
+            yield
+        except BaseException:
+            if self._control.voting:
+                self._control.voting.coordinator.close()
+            raise
+        finally:
+            if token is not None:
+                sharing.reset(token)
+            if not extensions.are_running:
+                self.coordinator, self._control.voting = SingleProcess(), None
+
+    def leave(self) -> None:
+        """After an error: give the ranks that wait for this one an error too."""
+        if self._control.voting:
+            self._control.voting.coordinator.leave()
+
+    def caller_is_on_all(self) -> bool:
+        """Whether every rank has the handler that is running."""
+        return self._dispatcher.caller not in self._uneven
+
+    def gather_means(self, topic: str, value: Any) -> list[Any]:
+        """Means lead to the same requests on all ranks, so a vote follows at once."""
+        if self._outer is not None:
+            return self._outer.gather_means(topic, value)
+        self._control.vote_after(0)
+        return self.coordinator.gather(topic, value)
+
+    def _gather_for(self, window: Window) -> Gather | None:
+        """A window is shared unless some rank lacks its listener, or the handler that reads it."""
+        label = "the epoch"
+        if window is not self._reports.epoch:
+            label = self._window_labels().get(id(window), self._dispatcher.caller)
+            if label in self._uneven or (self._outer and self._reports.scope != "outside"):
+                return None
+        return functools.partial(self.gather_means, f"the means of {label}")
+
+    def _window_labels(self) -> dict[int, str]:
+        windows = self._reports.routes.windows()
+        return {id(window): getattr(owner, "name", "a window") for window, owner in windows}
+
+    def _join(self, step: Any, extensions: ExtensionList) -> None:
+        if self._outer is not None:
+            if self._outer.caller_is_on_all():
+                self.coordinator = self._outer.coordinator
+        elif world_size() > 1 and not self._alone and (run := _wait_for_all(step, extensions)):
+            self._control.voting = Voting(connect(run), run)
+            self.coordinator = self._control.voting.coordinator
+        if self.coordinator.size > 1:
+            self._compare(extensions)
+
+    def _compare(self, extensions: ExtensionList) -> None:
+        """Find what some rank lacks. It must make no exchange, which that rank would miss."""
+        names = [extension.name for extension in extensions]
+        mine = Counter(names + [e.label for e in self._dispatcher.entries() if e.owner is None])
+        mine["a window"] = list(self._window_labels().values()).count("a window")
+        has_hook = any(extension.run_hook for extension in extensions)
+        counts, hooks = zip(
+            *self.coordinator.gather("a run's start", (mine, has_hook)), strict=True
+        )
+        if len(set(hooks)) > 1:
+            raise ValueError(
+                "Checkpoint is attached on some ranks only. Attach it on all: each has its own RNG "
+                "state and position in the data to save."
+            )
+        self._uneven = {label for label in mine if len({each[label] for each in counts}) > 1}
+        if self._outer is None and (uneven := sorted(self._uneven.intersection(names))):
+            warn(
+                f"{', '.join(uneven)} is not attached alike on all ranks, so on rank {rank()} it "
+                "sees only that rank's reports. Attach it on all: only rank 0 writes."
+            )
+
+
+def _wait_for_all(step: Any, extensions: ExtensionList) -> str | None:
+    """A name that this run has on every rank, or None if they do not all start it."""
+    step = getattr(step, "func", step)
+    name = getattr(step, "__qualname__", type(step).__name__)
+    run = f"{name}/{count_call(name)}"
+    # A script may evaluate on one rank alone. It would hardly train so, with extensions.
+    timeout = math.inf if list(extensions) else 0.0 if name in _timed_out else JOIN_SECONDS
+    overdue = (
+        f"rank {rank()} is waiting for the other ranks to run the engine of {name}. If it is meant "
+        "to run on this rank only, write Engine(step, alone=True)."
+    )
+    if barrier(run, timeout, overdue):
+        return run
+    if name not in _timed_out:
+        _timed_out.add(name)
+        warn(
+            f"not all ranks ran the engine of {name} within {JOIN_SECONDS:.0f} s, so on rank "
+            f"{rank()} it runs alone, and its means are this rank's own. Run it on all ranks, or "
+            "write Engine(step, alone=True)."
+        )
+    return None
