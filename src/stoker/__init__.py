@@ -10,11 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stoker import data, distributed, extensions, media, rnn, sinks, solvers
     from stoker.checkpointing.loading import load_checkpoint
-    from stoker.engine.engine import Engine
-    from stoker.engine.extension import Extension
-    from stoker.engine.handlers import RemovableEventHandle
-    from stoker.engine.live import live
-    from stoker.engine.state import State
+    from stoker.engine import Engine, Extension, RemovableEventHandle, State, live
     from stoker.events import EventEnum, Events, Priority
     from stoker.extensions.log_reader import read_log
     from stoker.reporting.reports import report
@@ -47,20 +43,14 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "Engine": "engine.engine",
-    "EventEnum": "events",
-    "Events": "events",
-    "Extension": "engine.extension",
-    "Priority": "events",
-    "RemovableEventHandle": "engine.handlers",
-    "State": "engine.state",
-    "Window": "reporting.window",
-    "create_supervised_evaluator": "supervised.evaluator",
-    "create_supervised_trainer": "supervised.trainer",
-    "live": "engine.live",
-    "load_checkpoint": "checkpointing.loading",
-    "read_log": "extensions.log_reader",
-    "report": "reporting.reports",
+    "checkpointing.loading": ["load_checkpoint"],
+    "engine": ["Engine", "Extension", "RemovableEventHandle", "State", "live"],
+    "events": ["EventEnum", "Events", "Priority"],
+    "extensions.log_reader": ["read_log"],
+    "reporting.reports": ["report"],
+    "reporting.window": ["Window"],
+    "supervised.evaluator": ["create_supervised_evaluator"],
+    "supervised.trainer": ["create_supervised_trainer"],
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for valid.
@@ -68,10 +58,10 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for valid.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        module = import_module(f"stoker.{_DEFINED_IN.get(name, name)}")
-        globals()[name] = getattr(module, name) if name in _DEFINED_IN else module
-        return globals()[name]
+        for module, names in _DEFINED_IN.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"stoker.{module}"), name))
+        return import_module(f"stoker.{name}")
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -19,8 +19,8 @@ from parts import idle
 from torch.utils.data import DataLoader
 
 from stoker import Engine, Events, load_checkpoint
-from stoker.checkpointing import files, serialization, store
-from stoker.distributed.coordinator import SingleProcess
+from stoker.checkpointing import files, serialization
+from stoker.distributed.coordinator import Coordinator
 from stoker.extensions import Checkpoint
 
 PARTS = ["manifest.json", "objects.pt", "rank-0.pt"]
@@ -110,10 +110,10 @@ def test_loading_runs_no_code_from_a_file_even_if_its_checksums_are_right(tmp_pa
 
     parts = {name: {"objects": {"model": Payload()}} for name in PARTS[1:]}
     path = tmp_path / "checkpoints/000001-iteration-1"
-    contents = store.Contents(
+    contents = files.Contents(
         {"status": "running", "epoch": 1, "iteration": 1, "ranks": 1}, parts, {}
     )
-    store.add(path, contents, SingleProcess(), threading.Event())
+    files.add(path, contents, Coordinator(), threading.Event())
     for attempt in (Job(data, tmp_path).run, lambda: load_checkpoint(tmp_path)):
         with pytest.raises(RuntimeError, match="without running code") as caught:
             attempt()
@@ -230,13 +230,13 @@ def test_a_write_that_fails_half_way_is_explained(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back writes in the background until it is set."""
-    event, real_add = threading.Event(), store.add
+    event, real_add = threading.Event(), files.add
 
     def add(*arguments):
         assert threading.current_thread() is threading.main_thread() or event.wait(30)
         real_add(*arguments)
 
-    monkeypatch.setattr(store, "add", add)
+    monkeypatch.setattr(files, "add", add)
     return event
 
 
@@ -280,13 +280,13 @@ def test_a_failed_write_is_raised_in_the_loop_before_the_next_is_due(tmp_path, g
 def test_buffers_are_reused_and_tied_weights_stay_tied(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
-    written, real_add = [], store.add
+    written, real_add = [], files.add
 
     def add(path, contents, *others):
         written.append(contents.files["objects.pt"]["objects"]["model"])
         real_add(path, contents, *others)
 
-    monkeypatch.setattr(store, "add", add)
+    monkeypatch.setattr(files, "add", add)
     save(tmp_path, epochs=3, background=True, model=model)
     places = {state[f"{layer}.weight"].data_ptr() for state in written[:2] for layer in (0, 1)}
     assert len(places) == 1

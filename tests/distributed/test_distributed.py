@@ -115,6 +115,29 @@ def own_window(out, rank):
     return watch.seen
 
 
+def windows_anywhere(out, rank):
+    """In a dict, fed by a lambda; on an evaluator; and three that only rank 0 has."""
+    trainer, evaluator, seen = echo(), echo(), {}
+    windows = {name: Window() for name in ("dict", "evaluator", "listener", "handler")}
+
+    def read(name):
+        seen[name] = windows[name].means()["loss"]
+
+    trainer.listen(lambda *report: windows["dict"].add(*report))
+    trainer.listen(lambda *report: windows["handler"].add(*report))
+    evaluator.listen(windows["evaluator"].add)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: read("dict"))
+    evaluator.add_event_handler(Events.COMPLETED, read, "evaluator")
+    trainer.add_event_handler(Events.COMPLETED, lambda: rank or read("listener"))
+    if rank == 0:
+        trainer.listen(windows["listener"].add)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: read("handler"))
+        evaluator.extend(ProgressBar())
+    trainer.extend(Evaluate(None, evaluator, [4.0 * rank] * (1 + 2 * rank)))
+    trainer.run([float(rank)])
+    return seen
+
+
 def stops(out, rank):
     ends = {}
     for who in ([0, 1], [1]):
@@ -195,6 +218,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(folder):
     scenarios = [validation, uneven_evaluator, log, monitors, own_window, stops, clocks]
+    scenarios.append(windows_anywhere)
     return launch(2, folder, *scenarios, collectives, slips, on_one_rank, failures)
 
 
@@ -232,6 +256,11 @@ def test_monitors_decide_alike_and_stop_on_the_spot(results):
 
 def test_a_users_window_has_the_means_of_all_ranks(results):
     assert results["own_window"] == [({"loss": 0.5}, {"loss": rank}) for rank in (0, 1)]
+
+
+def test_a_window_is_shared_wherever_it_is_kept_unless_only_some_ranks_have_it(results):
+    shared = {"dict": 0.5, "evaluator": 3}
+    assert results["windows_anywhere"] == [shared | {"listener": 0, "handler": 0}, shared]
 
 
 @pytest.mark.parametrize("wish", ["terminate", "terminate_epoch", "interrupt"])

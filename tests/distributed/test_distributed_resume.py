@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stoker
 from stoker import Engine, Events, load_checkpoint
-from stoker.checkpointing import files, store
+from stoker.checkpointing import files
 from stoker.data import ShardSampler
 from stoker.extensions import (
     Checkpoint,
@@ -148,13 +148,13 @@ def fsdp_accumulating_in_background(out, rank):
 
 
 def error_during_a_write(out, rank):
-    real_add = store.add
+    real_add = files.add
 
     def slow_add(*arguments):
         time.sleep(0.5)
         real_add(*arguments)
 
-    with mock.patch.object(store, "add", slow_add):
+    with mock.patch.object(files, "add", slow_add):
         Job(out, "ddp", background=True).run(1)
     return checkpoints_in(out)
 
@@ -247,6 +247,47 @@ def one_rank_asks(out, rank):
     return checkpoints_in(out)
 
 
+def own_values(out, rank):
+    """Two entries of a million differ between the ranks, and one extension's state is shared."""
+
+    class Note(stoker.Extension):
+        value = None
+
+        def __call__(self, engine):
+            self.value = rank
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    for is_first in (True, False):
+        table, own, shared = torch.zeros(10**6), Note(), Note()
+        shared.state_is_shared = True
+        table[7 + rank] = float(is_first)
+        trainer = Engine(lambda batch: None, out=out)
+        trainer.extend(own, shared, Checkpoint({"table": table}))
+        trainer.run([0])
+    return table.nonzero().tolist(), own.value, shared.value
+
+
+def extra_forward_passes(out, rank):
+    """Rank 1 has three batches, and rank 0 one. Returns the samples that each way counted."""
+    model, seen = Job(out, "fsdp").model, []
+    batches = [(torch.ones(2, 3), torch.full((2, 1), 4.0 * rank))] * (1 + 2 * rank)
+    by_hand = Engine(lambda batch: seen.append(model(batch[0])) or batch[1].mean())
+    by_hand.add_event_handler(Events.STARTED, seen.clear)
+    ready_made = stoker.create_supervised_evaluator(model, {"loss": lambda _, y: y.mean()})
+    trainer = Engine(lambda batch: None)
+    trainer.extend(
+        Evaluate(model, by_hand, batches), Evaluate(model, ready_made, batches, name="b")
+    )
+    metrics = trainer.run([0], max_epochs=2).metrics
+    alone = ready_made.run(iter(batches), epoch_length=len(batches)).metrics
+    return len(seen), metrics, alone
+
+
 def killed_once(out, rank):
     job = Job(out, "ddp", trigger=(3, "iteration"))
     if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -275,7 +316,16 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two(folder):
     others = [ready_made, to_be_resized, one_rank_cannot_write, one_rank_is_signalled]
-    return launch(2, folder, *EXACT, *others, one_rank_asks, error_during_a_write)
+    return launch(
+        2,
+        folder,
+        *EXACT,
+        *others,
+        one_rank_asks,
+        error_during_a_write,
+        own_values,
+        extra_forward_passes,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -298,6 +348,15 @@ def test_two_ranks_resume_exactly(two, name):
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in EXACT[:4]])
 def test_three_ranks_resume_exactly(three, name):
     assert three[name] == [(True, [])] * 3
+
+
+def test_each_rank_gets_its_own_values_back_however_few_differ_and_shared_state_rank_0s(two):
+    assert two["own_values"] == [([[7]], 0, 0), ([[8]], 1, 0)]
+
+
+def test_the_extra_forward_passes_of_a_rank_with_fewer_batches_count_nowhere(two):
+    means = {"val/loss": 3, "b/loss": 3}, {"loss": 3}
+    assert two["extra_forward_passes"] == [(1, *means), (3, *means)]
 
 
 def test_the_ready_made_steps_resume_exactly(two):

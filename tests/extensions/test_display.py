@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import itertools
 import os
 import pty
@@ -180,3 +181,16 @@ def test_the_table_shows_its_keys_in_their_order(capsys):
         "elapsed_time",
         "loss",
     ]
+
+
+def test_a_console_that_claims_to_be_a_terminal_but_has_no_size_gets_80_columns(monkeypatch):
+    class Console(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", console := Console())
+    trainer = echo()
+    trainer.extend(ProgressBar())
+    trainer.run([1.0, 2.0])
+    [line] = screen_of(console.getvalue(), 200)
+    assert line.startswith("epoch 1/1 100%") and len(line) == 79

@@ -14,7 +14,7 @@ from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.optimizers import layout_of, load_optimizer
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.distributed.fsdp import held_gradients, set_held_gradients, sharded_modules
-from stoker.engine.extension import Extension
+from stoker.engine import Extension
 from stoker.rng import Generator, generator_state, set_generator_state
 
 

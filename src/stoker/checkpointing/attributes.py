@@ -16,8 +16,7 @@ from stoker.checkpointing.serialization import (
     leaves,
 )
 from stoker.distributed.fsdp import is_sharded
-from stoker.engine.engine import Engine
-from stoker.engine.state import State
+from stoker.engine import Engine, State
 from stoker.messages import warn
 from stoker.rng import Generator, generator_state, set_generator_state
 

@@ -15,7 +15,7 @@ from stoker.checkpointing.serialization import copied, encode_named
 from stoker.data.parts import is_read_once, length_of
 from stoker.data.seeding import SeededIterableDataset
 from stoker.data.workers import start_pass
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.rng import Generator
 from stoker.torch_internals import dataset_fetcher, has_live_workers
 

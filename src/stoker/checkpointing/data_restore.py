@@ -18,8 +18,7 @@ from stoker.checkpointing.progress import rescaled
 from stoker.checkpointing.replay import Replay
 from stoker.data.parts import is_read_once, length_of
 from stoker.data.workers import start_pass
-from stoker.engine.engine import Engine
-from stoker.engine.fetcher import set_epoch
+from stoker.engine import Engine, set_epoch
 from stoker.messages import warn
 from stoker.torch_internals import has_live_workers
 

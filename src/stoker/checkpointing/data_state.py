@@ -14,8 +14,7 @@ from stoker.checkpointing.attributes import scalars_of
 from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.data.parts import epoch_attributes, named_parts
-from stoker.engine.engine import Engine
-from stoker.engine.fetcher import END
+from stoker.engine import END, Engine
 from stoker.rng import (
     Generator,
     generator_state,

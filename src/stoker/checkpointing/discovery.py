@@ -10,8 +10,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from stoker.data.parts import parts_of
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.messages import describe, name_of
 from stoker.rng import Generator
 from stoker.torch_internals import layer_versions

@@ -1,28 +1,88 @@
-"""Writes and reads the torch files of a checkpoint."""
+"""Writes a checkpoint's files, whole or not at all, and reads them."""
 
+import errno
 import os
 import pickle
+import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import xxhash
 
-from stoker.storage.manifest import FORMAT, Damaged, check_file
+from stoker.checkpointing import sharded
+from stoker.distributed.coordinator import Coordinator
+from stoker.storage import checkpoints, manifest
 
 _FLUSH_BYTES = 2**24
 
 
-def write_part(
+class Contents(NamedTuple):
+    """One rank's part in a checkpoint."""
+
+    summary: dict[str, Any]
+    files: dict[str, Any]
+    sharded: dict[str, Any]
+
+
+def add(
+    path: Path, contents: Contents, coordinator: Coordinator, abandoned: threading.Event
+) -> None:
+    """The checkpoint takes its name only when all ranks have written, synced and checked theirs."""
+    folder, is_first = path.parent, coordinator.rank == 0
+    partial = folder / checkpoints.PARTIAL
+
+    def prepare() -> None:
+        if is_first:
+            checkpoints.clear_up(folder)
+            partial.mkdir(parents=True)
+
+    def write() -> dict[str, Any]:
+        parts = contents.files.items()
+        entries = {name: _write_part(partial / name, part, abandoned) for name, part in parts}
+        for pattern in (f"__{coordinator.rank}_*", ".metadata")[: 1 + is_first]:
+            for shard in partial.glob(f"{sharded.FOLDER}/{pattern}"):
+                entries[f"{sharded.FOLDER}/{shard.name}"] = manifest.entry_for(shard)
+                manifest.sync_folder(shard.parent)
+        return entries
+
+    def commit() -> None:
+        if is_first:
+            manifest.write_manifest(partial, contents.summary, files)
+            partial.rename(path)
+            manifest.sync_folder(folder)
+            manifest.sync_folder(folder.parent)
+
+    try:
+        coordinator.run_on_all("a checkpoint's folder", prepare)
+        if contents.sharded:
+            sharded.write(partial, contents.sharded, coordinator.process_group)
+        written = coordinator.run_on_all("a checkpoint's files", write)
+        files = {name: entry for entries in written for name, entry in entries.items()}
+        coordinator.run_on_all("a checkpoint's manifest", commit)
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = f"the disk is full ({error.strerror})" if is_full else error.strerror or error
+        raise OSError(
+            error.errno or errno.EIO,
+            f"could not save {path}: {cause}. Earlier checkpoints are intact."
+            + (" Free some space, and run again to go on from the last." if is_full else ""),
+        ) from error
+    finally:
+        if is_first:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_part(
     path: Path, content: Mapping[str, Any], abandoned: threading.Event
 ) -> dict[str, Any]:
     """Write, sync and read back one file. Returns its entry for the manifest."""
     with open(path, "wb") as file:
         hashing = _Hashing(file, abandoned)
         try:
-            torch.save({"format": FORMAT, **content}, hashing)  # type: ignore[arg-type]
+            torch.save({"format": manifest.FORMAT, **content}, hashing)  # type: ignore[arg-type]
         except Exception:
             if hashing.error is None:
                 raise
@@ -32,8 +92,8 @@ def write_part(
         file.flush()
         os.fsync(file.fileno())
     try:
-        check_file(path, entry)
-    except Damaged as damage:
+        manifest.check_file(path, entry)
+    except manifest.Damaged as damage:
         raise OSError(f"{damage}, straight after it was written") from None
     return entry
 

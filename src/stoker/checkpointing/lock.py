@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from filelock import FileLock, Timeout
 
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from stoker.checkpointing.attributes import StateAttributes
 from stoker.checkpointing.discovery import plain_handlers
+from stoker.checkpointing.files import Contents
 from stoker.checkpointing.lock import locked
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
@@ -15,11 +16,8 @@ from stoker.checkpointing.progress import Status
 from stoker.checkpointing.resume import Resume
 from stoker.checkpointing.run_state import RunState
 from stoker.checkpointing.signals import Signals
-from stoker.checkpointing.store import Contents
 from stoker.checkpointing.writer import Writer
-from stoker.engine.control import StopRequest
-from stoker.engine.engine import Engine
-from stoker.engine.hook import RunHook
+from stoker.engine import Engine, RunHook, StopRequest
 from stoker.events import Events
 from stoker.messages import say
 from stoker.storage import checkpoints

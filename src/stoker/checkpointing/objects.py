@@ -13,8 +13,7 @@ from stoker.checkpointing.discovery import find_stateful, pair
 from stoker.checkpointing.optimizers import settings_of
 from stoker.checkpointing.serialization import copied, is_same
 from stoker.distributed.fsdp import reshard
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.messages import warn
 
 

@@ -17,8 +17,7 @@ from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizers import schedulers_in
 from stoker.checkpointing.serialization import leaves
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.messages import warn
 from stoker.torch_internals import has_scheduler, tensor_version
 

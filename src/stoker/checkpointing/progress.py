@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from stoker.checkpointing.attributes import StateAttributes, plain_ones
 from stoker.checkpointing.serialization import copied, decode
-from stoker.engine.engine import Engine
-from stoker.engine.state import State
+from stoker.engine import Engine, State
 
 Status = Literal["running", "completed", "stopped"]
 

@@ -18,7 +18,7 @@ from stoker.checkpointing.data_state import DataState, Snapshot
 from stoker.checkpointing.serialization import copied, decode, is_same
 from stoker.data.parts import is_read_once
 from stoker.data.workers import start_pass
-from stoker.engine.fetcher import END
+from stoker.engine import END
 from stoker.messages import say
 from stoker.torch_internals import (
     dataset_fetcher,

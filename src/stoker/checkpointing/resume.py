@@ -11,7 +11,7 @@ from stoker.checkpointing.progress import Status, room_left
 from stoker.checkpointing.run_state import RunState, machine
 from stoker.checkpointing.serialization import decode
 from stoker.distributed import ddp
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.events import Events
 from stoker.messages import say, warn
 from stoker.rng import fork_rng, global_rng_state, has_device, set_global_rng_state

@@ -10,11 +10,11 @@ from stoker.checkpointing.adapters import Context
 from stoker.checkpointing.attributes import StateAttributes
 from stoker.checkpointing.data_position import DataPosition
 from stoker.checkpointing.discovery import plain_handlers
+from stoker.checkpointing.files import Contents
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.progress import Progress, Status
-from stoker.checkpointing.store import Contents
 from stoker.distributed import ddp
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.rng import Generator, fork_rng
 from stoker.storage.checkpoints import OBJECTS, rank_file
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.serialization import get_safe_globals
 
 from stoker.distributed.fsdp import is_sharded
-from stoker.engine.state import Unstarted
+from stoker.engine import Unstarted
 from stoker.rng import has_device
 from stoker.torch_internals import layer_versions, with_layer_versions
 

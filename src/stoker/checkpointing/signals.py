@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from stoker.data.workers import SIGNALS, protect_workers
-from stoker.engine.control import StopRequest
+from stoker.engine import StopRequest
 
 
 class Signals:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.checkpointing import store
+from stoker.checkpointing import files
 from stoker.checkpointing.serialization import like, map_tensors
 from stoker.distributed.coordinator import Coordinator
 from stoker.storage import checkpoints
@@ -27,7 +27,7 @@ class Writer:
     def write(
         self,
         folder: Path,
-        contents: store.Contents,
+        contents: files.Contents,
         coordinator: Coordinator,
         on_failure: Callable[[], object] | None,
     ) -> str:
@@ -40,7 +40,7 @@ class Writer:
             self._write(path, contents, coordinator)
             return path.name
         copy, for_thread = (
-            store.Contents(*self._buffers.copy(list(contents))),
+            files.Contents(*self._buffers.copy(list(contents))),
             coordinator.for_thread(),
         )
 
@@ -71,8 +71,8 @@ class Writer:
             self.error = None
         self.wait()
 
-    def _write(self, path: Path, contents: store.Contents, coordinator: Coordinator) -> None:
-        store.add(path, contents, coordinator, self._abandoned)
+    def _write(self, path: Path, contents: files.Contents, coordinator: Coordinator) -> None:
+        files.add(path, contents, coordinator, self._abandoned)
         if coordinator.rank == 0:
             checkpoints.prune(path.parent, self._keep)
 

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
@@ -18,41 +18,27 @@ _SMALL_BYTES = 512
 _OVERDUE_SECONDS = 60
 
 
-class Coordinator(Protocol):
-    """All ranks make the same calls. `topic` names each, so that a mismatch becomes an error."""
-
-    rank: int
-    size: int
-    process_group: Any
-
-    def gather(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's `value`, in the order of the ranks."""
-
-    def run_on_all(self, topic: str, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result of `work()`. If it raises on one rank, this raises on all."""
-
-    def for_thread(self) -> "Coordinator":
-        """A second coordinator, for a background thread to use at the same time."""
-
-
-class SingleProcess:
-    """The coordinator of a process that runs alone."""
+class Coordinator:
+    """That of one process. All ranks make the same calls, and `topic` names each of them."""
 
     rank, size = 0, 1
     process_group: Any = None
 
     def gather(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's `value`, in the order of the ranks."""
         return [value]
 
     def run_on_all(self, topic: str, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `work()`. If it raises on one rank, this raises on all."""
         return [work()]
 
-    def for_thread(self) -> Coordinator:
+    def for_thread(self) -> "Coordinator":
+        """A second coordinator, for a background thread to use at the same time."""
         return self
 
 
-class RankCoordinator:
-    """The coordinator of several ranks. All of them create it together.
+class RankCoordinator(Coordinator):
+    """That of several ranks, which create it together. If their topics differ, all get an error.
 
     It has a gloo group of its own, so that its collectives are never paired with the model's, and
     never wait for an accelerator.
@@ -61,7 +47,7 @@ class RankCoordinator:
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._world = distributed.group.WORLD
-        self.process_group: Any = distributed.new_group(backend="gloo")
+        self.process_group = distributed.new_group(backend="gloo")
         self._for_thread: RankCoordinator | None = None
 
     @property

@@ -1,1 +1,13 @@
-"""The engine and its parts. It knows no particular extension."""
+"""The engine and its parts. It knows no particular extension. Other packages import from here."""
+
+from stoker.engine.control import StopRequest
+from stoker.engine.dispatcher import extension_of
+from stoker.engine.engine import Engine
+from stoker.engine.extension import Extension
+from stoker.engine.fetcher import END, check_data, set_epoch
+from stoker.engine.handlers import RemovableEventHandle
+from stoker.engine.hook import RunHook
+from stoker.engine.live_arguments import live
+from stoker.engine.signatures import accepts
+from stoker.engine.state import State, Unstarted
+from stoker.engine.triggers import Trigger, required_trigger

@@ -1,11 +1,11 @@
-"""Prepares, on attaching, the call that an event makes to a handler."""
+"""Checks a handler when it is attached, and binds its arguments."""
 
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stoker.engine.live import Live
+from stoker.engine.live_arguments import Live
 from stoker.engine.signatures import FIRST, SignatureMismatch, check_runs_when_called, engine_slot
 from stoker.engine.state import Unstarted
 from stoker.events import Events
@@ -56,54 +56,30 @@ def prepare_call(
     engine_type: type,
 ) -> Call:
     """Bind the handler's arguments, and the exception or the count that two events bring."""
-    if event == Events.EXCEPTION_RAISED:
-        return _with_value_first(handler, args, kwargs, engine_type, Exception("the exception"))
+
+    def bind(before: tuple[Any, ...] = (), **keywords: Any) -> Call:
+        """`before` and `keywords` are examples of what the call will be given."""
+        slot = engine_slot(handler, (*before, *args), {**kwargs, **keywords}, engine_type)
+        if not (before or keywords or args or kwargs) and slot in (FIRST, None):  # The quick way.
+            return handler if slot == FIRST else lambda engine: handler()
+
+        def call(engine: object, /, *first: Any, **more: Any) -> None:
+            positional = [engine] * (slot == FIRST) + [*first, *map(_read, args)]
+            named = {key: _read(value) for key, value in kwargs.items()} | more
+            handler(*positional, **named, **({slot: engine} if slot else {}))
+
+        return call
+
     if event != Events.TERMINATE_SINGLE_EPOCH:
-        return _bound(handler, args, kwargs, engine_slot(handler, args, kwargs, engine_type))
+        return bind((Exception("the exception"),) if event == Events.EXCEPTION_RAISED else ())
     with suppress(SignatureMismatch):
-        slot = engine_slot(handler, args, {**kwargs, "iter_counter": 0}, engine_type)
-        return lambda engine, count: _call(
-            handler, engine, slot, args, {**kwargs, "iter_counter": count}
-        )
+        with_count = bind(iter_counter=0)
+        return lambda engine, count: with_count(engine, iter_counter=count)
     with suppress(SignatureMismatch):
-        call = _bound(handler, args, kwargs, engine_slot(handler, args, kwargs, engine_type))
-        return lambda engine, count: call(engine)
-    return _with_value_first(handler, args, kwargs, engine_type, 0)
+        without_count = bind()
+        return lambda engine, count: without_count(engine)
+    return bind((0,))
 
 
-def _bound(
-    handler: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], slot: str | None
-) -> Call:
-    if not args and not kwargs:
-        if slot == FIRST:
-            return handler
-        if slot is None:
-            return lambda engine: handler()
-    return lambda engine: _call(handler, engine, slot, args, kwargs)
-
-
-def _with_value_first(
-    handler: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    engine_type: type,
-    example: object,
-) -> Call:
-    slot = engine_slot(handler, (example, *args), kwargs, engine_type)
-    return lambda engine, value: _call(handler, engine, slot, (value, *args), kwargs)
-
-
-def _call(
-    handler: Callable[..., Any],
-    engine: object,
-    slot: str | None,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-) -> None:
-    positional = [arg.read() if isinstance(arg, Live) else arg for arg in args]
-    keywords = {key: v.read() if isinstance(v, Live) else v for key, v in kwargs.items()}
-    if slot == FIRST:
-        positional.insert(0, engine)
-    elif slot is not None:
-        keywords[slot] = engine
-    handler(*positional, **keywords)
+def _read(argument: Any) -> Any:
+    return argument.read() if isinstance(argument, Live) else argument

@@ -1,5 +1,6 @@
 """`Engine`: the public interface to the loop, its handlers and its control."""
 
+import inspect
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +16,7 @@ from stoker.engine.fetcher import check_data, reading
 from stoker.engine.handlers import HandlerInfo, RemovableEventHandle
 from stoker.engine.hook import RunHook
 from stoker.engine.limits import load_position, plan_run, save_position
-from stoker.engine.live import LiveState
+from stoker.engine.live_arguments import LiveState
 from stoker.engine.loop import Loop, Pausable
 from stoker.engine.loop_state import LoopState
 from stoker.engine.ranks import Ranks
@@ -78,7 +79,6 @@ class Engine:
             process_function, loop_state, reports, self.control, self.dispatcher, self.extensions
         )
         self._run: Pausable | None = None  # It outlives a call of `run` that is paused.
-        self._is_inside_run = False
 
     def run(
         self,
@@ -93,7 +93,7 @@ class Engine:
         limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
         `epoch_length` says how many iterations it has.
         """
-        if self._is_inside_run:
+        if self._run is not None and inspect.getgeneratorstate(self._run) == inspect.GEN_RUNNING:
             raise RuntimeError(
                 "run() was called on an engine from inside its own run. To evaluate, run a second "
                 "engine, or use stoker.extensions.Evaluate."
@@ -106,14 +106,12 @@ class Engine:
             try:
                 with self.loop.hook.enclose(self):
                     if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
-                        self._is_inside_run = True
                         with reporting_to(self.loop.reports), reading(self.state.dataloader):
                             next(run, None)
             except StopRequest:
                 if not self.control.get("suspend"):  # It belongs to a run that encloses this one.
                     raise
             finally:
-                self._is_inside_run = False
                 self.control.clear("suspend")
         return self.state
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.distributed import rank, world_size
 from stoker.distributed.barrier import barrier, count_call
-from stoker.distributed.coordinator import Coordinator, SingleProcess, connect
+from stoker.distributed.coordinator import Coordinator, connect
 from stoker.distributed.voting import Voting
 from stoker.engine.control import RunControl
 from stoker.engine.dispatcher import Dispatcher
@@ -32,7 +32,7 @@ class Ranks:
     ) -> None:
         self._control, self._dispatcher, self._reports = control, dispatcher, reports
         self._alone = alone
-        self.coordinator: Coordinator = SingleProcess()
+        self.coordinator = Coordinator()
         self._outer: Ranks | None = None
         self._uneven: set[str] = set()  # The labels of what some rank lacks.
 
@@ -66,7 +66,7 @@ class Ranks:
             if token is not None:
                 sharing.reset(token)
             if not extensions.are_running:
-                self.coordinator, self._control.voting = SingleProcess(), None
+                self.coordinator, self._control.voting = Coordinator(), None
 
     def leave(self) -> None:
         """After an error: give the ranks that wait for this one an error too."""

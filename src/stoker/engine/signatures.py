@@ -59,7 +59,7 @@ def step_takes_engine(step: Callable[..., Any]) -> bool:
     if signature is None:
         return False
     first, second, *_ = *signature.parameters.values(), None, None
-    takes_two, takes_one = _fits(signature, (None, None), {}), _fits(signature, (None,), {})
+    takes_two, takes_one = accepts(signature, (None, None), {}), accepts(signature, (None,), {})
     if first is not None and (takes_two or takes_one):
         engine_first = _suggests_engine(first)
         if takes_two and takes_one:
@@ -83,8 +83,8 @@ def engine_slot(
         return None
     parameters = list(signature.parameters.values())
     keywords = [p for p in parameters if p.kind in _BY_KEYWORD and p.name not in kwargs]
-    open_slots = [p for p in keywords if _fits(signature, args, {**kwargs, p.name: None})]
-    fits_alone = _fits(signature, args, kwargs)
+    open_slots = [p for p in keywords if accepts(signature, args, {**kwargs, p.name: None})]
+    fits_alone = accepts(signature, args, kwargs)
 
     def asks(parameter: Parameter) -> bool:
         # `lambda evaluator=evaluator: ...` has the engine that it wants already.
@@ -96,7 +96,7 @@ def engine_slot(
             if _is_engine(parameter) and asks(parameter) and not _suggests_engine(parameters[0]):
                 return parameter.name
 
-    if _fits(signature, (None, *args), kwargs):
+    if accepts(signature, (None, *args), kwargs):
         first = parameters[0]
         if isinstance(handler, torch.nn.Module) and not fits_alone and not _suggests_engine(first):
             raise TypeError(
@@ -127,7 +127,7 @@ def engine_slot(
     )
 
 
-def _fits(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+def accepts(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     try:
         signature.bind(*args, **kwargs)
     except TypeError:

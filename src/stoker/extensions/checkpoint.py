@@ -6,9 +6,7 @@ from typing import Any
 from stoker.arguments import whole_number
 from stoker.checkpointing.discovery import checked_objects
 from stoker.checkpointing.manager import CheckpointManager
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger, required_trigger
+from stoker.engine import Engine, Extension, Trigger, required_trigger
 from stoker.events import Priority
 from stoker.messages import describe
 from stoker.storage.checkpoints import FOLDER

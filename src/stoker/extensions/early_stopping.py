@@ -1,8 +1,7 @@
 """Ends a run that has stopped improving."""
 
 from stoker.arguments import non_negative, whole_number
-from stoker.engine.engine import Engine
-from stoker.engine.triggers import Trigger
+from stoker.engine import Engine, Trigger
 from stoker.extensions.monitor import Monitor
 
 

@@ -13,16 +13,13 @@ from stoker.data.parts import is_read_once, length_of, parts_of
 from stoker.distributed import world_size
 from stoker.distributed.ddp import sync_buffers
 from stoker.distributed.fsdp import sharded_modules
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.fetcher import check_data
-from stoker.engine.triggers import Trigger, required_trigger
+from stoker.engine import Engine, Extension, Trigger, check_data, required_trigger
 from stoker.events import Events, Priority
 from stoker.extensions.extra_forward_passes import ExtraForwardPasses
-from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.reports import report
 from stoker.reporting.values import one_element
+from stoker.reporting.window import Window
 from stoker.rng import fork_rng
 
 _READ_ONCE = (
@@ -66,14 +63,8 @@ class Evaluate(Extension):
             )
         self.name, self.trigger = name, required_trigger(trigger)
         self.evaluator = evaluator if isinstance(evaluator, Engine) else Engine(evaluator)
-        media: dict[str, Any] = {}
-
-        def keep_media(key: str, value: object, weight: object) -> None:
-            if isinstance(value, Media):
-                media[key] = value
-
-        self._media = media
-        self.evaluator.listen(keep_media)
+        self._window = Window()  # For the media. The means are in the evaluator's metrics.
+        self.evaluator.listen(self._window.add)
 
     def attach(self, engine: Engine) -> None:
         if engine is self.evaluator:
@@ -92,7 +83,7 @@ class Evaluate(Extension):
         state = self.evaluator.state
         state.max_epochs = state.max_iters = None  # Start afresh, however the last one ended.
         state.metrics.clear()
-        self._media.clear()
+        self._window.clear()
         generators = _generators(self._data) + _generators(engine.state.dataloader)
         with (
             fork_rng(generators),
@@ -105,7 +96,7 @@ class Evaluate(Extension):
         if not has_results and not self.evaluator.should_terminate and not _is_a_share(self._data):
             raise ValueError(f"the {self.name!r} data gave no batch, like data {_READ_ONCE}")
 
-        results = dict(self._media)
+        results: dict[str, Any] = dict(self._window.media)
         for key, value in self.evaluator.state.metrics.items():
             # What cannot be averaged, such as a confusion matrix, is still there for handlers.
             number = one_element(value)

@@ -10,8 +10,7 @@ from torch.nn import Module
 
 from stoker.data.parts import length_of
 from stoker.distributed.fsdp import reshard
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.reporting.reports import reporting_to
 from stoker.rng import fork_rng
 

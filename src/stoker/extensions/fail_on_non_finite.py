@@ -9,8 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from stoker.distributed.fsdp import is_sharded
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.events import Events
 from stoker.extensions.log_report import LogReport
 from stoker.media import Media

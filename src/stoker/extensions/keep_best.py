@@ -8,8 +8,7 @@ from torch.nn import Module
 from stoker.arguments import check_model
 from stoker.checkpointing.modules import bare_state
 from stoker.distributed.fsdp import is_sharded
-from stoker.engine.engine import Engine
-from stoker.engine.triggers import Trigger
+from stoker.engine import Engine, Trigger
 from stoker.events import Events
 from stoker.extensions.monitor import Monitor
 

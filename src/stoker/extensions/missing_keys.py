@@ -9,9 +9,7 @@ import re
 from difflib import SequenceMatcher
 from enum import Enum, auto
 
-from stoker.engine.dispatcher import extension_of
-from stoker.engine.engine import Engine
-from stoker.engine.handlers import HandlerInfo
+from stoker.engine import Engine, extension_of
 from stoker.events import Events, Priority
 from stoker.messages import suggestion
 
@@ -40,8 +38,10 @@ class Outlook(Enum):
 
 def outlook(engine: Engine, key: str) -> Outlook:
     handlers = [h for h in engine.handlers() if h.event not in _ENDINGS]
-    users = [h for h in handlers if _reports_any_key(h)]
-    writers = [h for h in handlers if not _reports_any_key(h) and h.priority == Priority.WRITER]
+    users = [h for h in handlers if _reports_any_key(h.handler)]
+    writers = [
+        h for h in handlers if not _reports_any_key(h.handler) and h.priority == Priority.WRITER
+    ]
     owners = [h for h in writers if key.startswith(f"{getattr(h.handler, 'name', '')}/")]
     if not all(h.has_run for h in owners):
         return Outlook.PROMISED
@@ -75,8 +75,8 @@ def not_reported(engine: Engine, key: str) -> str:
     return f"{key!r} has not been reported. These keys have: {keys}.{fix}"
 
 
-def _reports_any_key(info: HandlerInfo) -> bool:
-    owner = extension_of(info.handler)
+def _reports_any_key(handler: object) -> bool:
+    owner = extension_of(handler)
     return owner is None or owner.reports_any_key
 
 

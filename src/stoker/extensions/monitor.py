@@ -6,9 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger
+from stoker.engine import Engine, Extension, Trigger
 from stoker.events import Events, Priority
 from stoker.extensions.missing_keys import Outlook, not_reported, outlook
 from stoker.media import Media

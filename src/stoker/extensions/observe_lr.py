@@ -6,8 +6,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from stoker.arguments import check_optimizer
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.events import Events, Priority
 from stoker.reporting.reports import report
 from stoker.torch_internals import takes_step_hooks

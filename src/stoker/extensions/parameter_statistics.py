@@ -6,9 +6,7 @@ import torch
 
 from stoker.arguments import check_model
 from stoker.distributed.fsdp import is_sharded, reshard
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger, required_trigger
+from stoker.engine import Engine, Extension, Trigger, required_trigger
 from stoker.events import Priority
 from stoker.media import Histogram
 from stoker.messages import warn

@@ -11,9 +11,7 @@ from tqdm import tqdm
 from tqdm.utils import disp_len
 
 from stoker.distributed import world_size
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.state import State
+from stoker.engine import Engine, Extension, State
 from stoker.events import Events, Priority
 from stoker.extensions.log_report import LogReport
 from stoker.extensions.status_line import StatusLine

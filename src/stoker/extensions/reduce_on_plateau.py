@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from stoker.arguments import check_optimizer, non_negative, whole_number
-from stoker.engine.engine import Engine
-from stoker.engine.triggers import Trigger
+from stoker.engine import Engine, Trigger
 from stoker.extensions.monitor import Monitor
 from stoker.messages import describe, warn
 from stoker.reporting.values import one_element

@@ -6,9 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
-from stoker.engine.triggers import Trigger
+from stoker.engine import Engine, Extension, Trigger
 from stoker.messages import describe
 
 

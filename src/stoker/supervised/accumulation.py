@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.distributed import fsdp
-from stoker.engine.engine import Engine
-from stoker.engine.extension import Extension
+from stoker.engine import Engine, Extension
 from stoker.events import Events, Priority
 from stoker.supervised.replicas import Replicas
 from stoker.supervised.update import Update

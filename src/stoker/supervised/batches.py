@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.engine import accepts
 from stoker.messages import describe, name_of
 
 Device = torch.device | str | int | None
@@ -34,14 +35,18 @@ def preparer(
     if prepare_batch is None:
         return lambda batch: moved(_pair(batch, "the batch is"), device, non_blocking)
     gave = "prepare_batch returned"
-    if _takes(prepare_batch, None, **options):
+    try:
+        signature = inspect.signature(prepare_batch)
+    except ValueError:  # Builtins such as itemgetter have no signature, and take the batch.
+        signature = inspect.signature(unchanged)
+    if accepts(signature, (None,), options):
         return lambda batch: _pair(prepare_batch(batch, **options), gave)
-    if _takes(prepare_batch, None):
+    if accepts(signature, (None,), {}):
         return lambda batch: moved(_pair(prepare_batch(batch), gave), device, non_blocking)
-    if _takes(prepare_batch, None, device, non_blocking):
+    if accepts(signature, (None, device, non_blocking), {}):
         return lambda batch: _pair(prepare_batch(batch, device, non_blocking), gave)
     raise TypeError(
-        f"prepare_batch is {name_of(prepare_batch)}{inspect.signature(prepare_batch)}, but must "
+        f"prepare_batch is {name_of(prepare_batch)}{signature}, but must "
         f"take (batch, device, non_blocking), or the batch alone: {_EXAMPLE}."
     )
 
@@ -80,13 +85,3 @@ def _pair(batch: Any, subject: str) -> Any:
     else:
         return batch
     raise TypeError(f"{subject} {found}, not a pair (x, y). Pick them out, as in {_EXAMPLE}.")
-
-
-def _takes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    except ValueError:  # Builtins such as itemgetter have no signature, and take the batch.
-        return not kwargs
-    return True

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from stoker.arguments import check_functions, check_model
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.events import Events
 from stoker.extensions.extra_forward_passes import ExtraForwardPasses
 from stoker.reporting.batches import default_weight

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.events import Events, Priority
 from stoker.messages import describe
 from stoker.reporting.reports import report

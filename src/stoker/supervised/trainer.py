@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stoker.arguments import check_functions, check_model, check_optimizer, whole_number
-from stoker.engine.engine import Engine
+from stoker.engine import Engine
 from stoker.messages import describe, warn
 from stoker.reporting.batches import default_weight
 from stoker.storage.folder import Name

@@ -1,0 +1,61 @@
+"""The run's folder: what `out=` may be, and which files a resume takes for its own."""
+
+from pathlib import Path
+
+import pytest
+from jobs import Killed, kill
+from parts import echo, files_in, idle
+from torch import nn
+
+from stoker import Events, load_checkpoint, read_log, sinks
+from stoker.extensions import Checkpoint, KeepBest, LogReport
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", Path("s3://bucket/run"), "gs://b", "simplecache::s3://b/r"]
+)
+@pytest.mark.parametrize("use", [lambda url: idle(out=url), load_checkpoint, read_log])
+def test_a_url_is_refused_and_makes_no_folder(url, use, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL.* only in local folders"):
+        use(url)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["runs/2026-01-01T12:30", "lr:0.1/seed", "./s3:/bucket/run"])
+def test_a_folder_may_have_a_colon_in_its_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = echo(out=name)
+    trainer.extend(LogReport())
+    trainer.run([1.0])
+    assert read_log(name)[0]["loss"] == 1
+
+
+def script(out, *extensions, killed_at=99):
+    trainer = echo(out=out)
+    trainer.extend(*extensions, Checkpoint({}, trigger=(1, "iteration")))
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=killed_at), kill)
+    return trainer
+
+
+def test_a_claimed_file_from_after_the_checkpoint_is_deleted(tmp_path):
+    def best():
+        return KeepBest(nn.Linear(1, 1), minimize="loss")
+
+    with pytest.raises(Killed):
+        script(tmp_path, best(), killed_at=2).run([1.0] * 3)
+    (tmp_path / "best.pt").write_text("as if written after the checkpoint")
+    with pytest.raises(Killed):
+        script(tmp_path, best(), killed_at=3).run([1.0] * 3)
+    assert not (tmp_path / "best.pt").exists() and not (tmp_path / "earlier").exists()
+
+
+def test_a_file_that_the_run_had_not_claimed_is_never_deleted(tmp_path):
+    with pytest.raises(Killed):
+        script(tmp_path, LogReport(), killed_at=2).run([1.0] * 3)
+    for name in ("log.csv", "notes.txt"):
+        (tmp_path / name).write_text("somebody else's")
+    trainer = script(tmp_path, LogReport(to=sinks.CSV()))
+    trainer.add_event_handler(Events.STARTED, trainer.files.set_aside, "notes.txt")
+    trainer.run([1.0] * 3)
+    assert files_in(tmp_path / "earlier") == ["1/log.csv", "1/notes.txt"]
