@@ -371,3 +371,10 @@ def test_a_handlers_reports_end_as_their_mean(trigger):
     trainer = idle()
     trainer.add_event_handler(trigger, lambda engine: report({"x": engine.state.batch}))
     assert trainer.run([1, 2, 9]).metrics == {"x": 4}
+
+
+@pytest.mark.parametrize("second", [torch.tensor(2), torch.tensor(2.0).to_sparse(), 2.0])
+def test_a_key_may_change_its_form_from_one_iteration_to_the_next(second):
+    values = [torch.tensor(1.0), second, torch.tensor(6.0), torch.ones(9), torch.tensor(3.0)]
+    state = Engine(lambda i: {"x": values[i]}).run(range(5))
+    assert state.metrics == {"x": 3}

@@ -86,7 +86,7 @@ class Loop:
                     else:
                         state.output = step(state.batch)
                     if state.output is not None:
-                        reports.add_output(state.output)
+                        reports.send(state.output)
                     here.ends_epoch = here.epoch_iteration == state.epoch_length
                     dispatcher.last_event = completed.event  # ITERATION_COMPLETED
                     is_skipped = completed.skip_from <= state.iteration < completed.skip_until

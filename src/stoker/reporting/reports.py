@@ -123,34 +123,30 @@ class Reports:
             source = "step"
             for key in values:
                 self._reported_at[key] = self._metrics.state.iteration
-        self._send(values, weight, source, True)
+        self.send(values, weight, source)
         if self._epoch_is_ending:
             for key in values:
                 if (mean := self.epoch.sum_of(key).mean()) is not None:
                     self._metrics.put_latest(key, mean, weight)
 
-    def add_output(self, output: Any) -> None:
-        """Take the numbers and media in what the step returned, and pass over the rest."""
-        if type(output) is not dict and not isinstance(output, Mapping):
-            if type(output) is tuple or isinstance(output, Media):
-                return
-            output = {"loss": output}
-        if self._reported_at:
-            output = self._not_yet_reported(output)
-        self._send(
-            output, self.batch_weight or default_weight(self._metrics.state.batch), "step", False
-        )
-
-    def _send(
-        self, values: Mapping[Any, Any], weight: Number, source: Source, strict: bool
-    ) -> None:
-        # Every step comes here with its loss, so a CPU tensor goes straight to the sums.
-        known = self.routes.known[source] if type(weight) is float and weight else {}
-        for key, given in values.items():
-            if type(given) is Tensor and key in known and given.is_cpu and not given.ndim:
-                number = given.item()
+    def send(self, values: Any, weight: Any = None, source: Source = "step") -> None:
+        """Hand values to their listeners. Without a `weight`, they are what the step returned."""
+        if is_output := weight is None:
+            if type(values) is not dict or self._reported_at:
+                values = self._unreported_part(values)
+            weight = self.batch_weight or default_weight(self._metrics.state.batch)
+        direct = self.routes.direct[source] if type(weight) is float and weight else {}
+        for key in values:
+            given = values[key]
+            # Every step comes here with its loss, so a CPU tensor goes straight to the sums.
+            # `tolist` gives a float only if it has no dimensions, which saves asking for those.
+            if type(given) is Tensor and key in direct and given.is_cpu:
+                try:
+                    number: Any = given.tolist()
+                except RuntimeError:  # It is sparse, say.
+                    number = None
                 if type(number) is float:
-                    route = known[key]
+                    route = direct[key]
                     for entry in route.sums:
                         entry.total = entry.total + number * weight
                         entry.weight = entry.weight + weight
@@ -158,9 +154,12 @@ class Reports:
                         for listener in route.others:
                             listener(key, number, weight)
                     continue
-            value = _checked(key, given) if strict else self._if_counted(key, given, weight)
+                del direct[key]
+            value = self._if_counted(key, given, weight) if is_output else _checked(key, given)
             if value is not None:
                 self._send_one(key, value, weight, source)
+                if type(given) is Tensor and given.is_cpu and not given.ndim:
+                    direct[key] = self.routes.find(key, source)
 
     def _send_one(self, key: str, value: Number | Media, weight: Number, source: Source) -> None:
         route = self.routes.find(key, source)
@@ -172,8 +171,12 @@ class Reports:
             return
         route.send(key, value, weight)
 
-    def _not_yet_reported(self, output: Mapping[str, Any]) -> dict[str, Any]:
+    def _unreported_part(self, output: Any) -> Any:
         """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""
+        if type(output) is Tensor or not isinstance(output, Mapping):
+            output = {} if type(output) is tuple or isinstance(output, Media) else {"loss": output}
+        if not self._reported_at:
+            return output
         now = self._metrics.state.iteration
         return {key: value for key, value in output.items() if self._reported_at.get(key) != now}
 

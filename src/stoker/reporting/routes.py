@@ -49,7 +49,9 @@ class Routes:
     """Matches a key against the listeners' patterns once, not at each report."""
 
     def __init__(self) -> None:
-        self.known: dict[Source, dict[str, Route]] = {"step": {}, "handler": {}}
+        self._known: dict[Source, dict[str, Route]] = {"step": {}, "handler": {}}
+        self.direct: dict[Source, dict[str, Route]] = {"step": {}, "handler": {}}
+        """The routes of the keys whose last value was a tensor without dimensions."""
         self.seen: dict[str, None] = {}
         self._subscriptions: list[_Subscription] = []
 
@@ -73,15 +75,15 @@ class Routes:
         self.forget()
 
     def find(self, key: str, source: Source) -> Route:
-        route = self.known[source].get(key)
+        route = self._known[source].get(key)
         if route is None:
             self.seen[key] = None
             wanted = [
                 s for s in self._subscriptions if s.source in (None, source) and key in s.keys
             ]
-            route = self.known[source][key] = Route(key, [s.listener for s in wanted])
+            route = self._known[source][key] = Route(key, [s.listener for s in wanted])
         return route
 
     def forget(self) -> None:
-        for routes in self.known.values():
+        for routes in (*self._known.values(), *self.direct.values()):
             routes.clear()
