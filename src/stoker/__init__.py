@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stoker.engine.live import live
     from stoker.engine.state import State
     from stoker.events import EventEnum, Events, Priority
-    from stoker.extensions.log_reader import read_log
+    from stoker.log.reader import read_log
     from stoker.reporting.reports import report
     from stoker.reporting.window import Window
     from stoker.supervised.evaluator import create_supervised_evaluator
@@ -59,7 +59,7 @@ _DEFINED_IN = {
     "create_supervised_trainer": "supervised.trainer",
     "live": "engine.live",
     "load_checkpoint": "checkpointing.loading",
-    "read_log": "extensions.log_reader",
+    "read_log": "log.reader",
     "report": "reporting.reports",
 }
 

@@ -9,7 +9,6 @@ tensor([1, 2, 3])
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from numpy.typing import NDArray
 
 from stoker.arguments import whole_number
 from stoker.messages import describe, warn
-from stoker.pixels import LAYOUTS, Pixels, in_plain_colours, png, readings, render
+from stoker.pixels import LAYOUTS, Pixels, encode_png, plausible_layouts, render, to_grey_or_rgb
 
 __all__ = ["Histogram", "Image", "Text", "Vector"]
 
-_BINS = 40
+_BIN_COUNT = 40
 _LARGEST = 1e300  # So that the width of a histogram does not overflow.
 
 
@@ -39,13 +38,13 @@ class _Array(Media):
     value: torch.Tensor
 
     def __init__(self, x: Any) -> None:
-        self.value = self._copied(x)
+        self.value = self._to_tensor(x)
 
-    def _copied(self, x: Any) -> torch.Tensor:
+    def _to_tensor(self, x: Any) -> torch.Tensor:
         if isinstance(x, torch.Tensor):
             return x.detach().clone()
         if isinstance(x, list | tuple) and not all(map(np.isscalar, x)):
-            return self._stacked([self._copied(item) for item in x])
+            return self._stack([self._to_tensor(item) for item in x])
         array = np.array(x)
         if array.dtype.kind not in "biuf":
             raise TypeError(
@@ -55,7 +54,7 @@ class _Array(Media):
         # Files such as FITS hold big-endian numbers, which torch does not take.
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
-    def _stacked(self, parts: list[torch.Tensor]) -> torch.Tensor:
+    def _stack(self, parts: list[torch.Tensor]) -> torch.Tensor:
         if len(shapes := sorted({tuple(part.shape) for part in parts})) > 1:
             raise ValueError(
                 f"{type(self).__name__} was given a list with the shapes {shapes[:4]}. Bring "
@@ -64,8 +63,8 @@ class _Array(Media):
         is_mixed = len({part.device for part in parts}) > 1
         return torch.stack([part.cpu() if is_mixed else part for part in parts])
 
-    def _array(self) -> NDArray[Any]:
-        """The value, read back from its device, in a dtype that NumPy has."""
+    def numpy(self) -> NDArray[Any]:
+        """The value on the CPU. Half precision becomes float32, and complex numbers moduli."""
         tensor = self.value.cpu().to_dense()
         tensor = tensor.abs() if tensor.is_complex() else tensor
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
@@ -86,7 +85,7 @@ class Vector(_Array):
 
 
 class Image(_Array):
-    """A picture, or a batch of pictures, which is shown as a grid with so many `columns`.
+    """A picture, or a batch of pictures, which is shown as a grid that is `columns` wide.
 
     `layout` is "HW", "CHW", "HWC", "NHW", "NCHW" or "NHWC", and is needed only where the shape fits
     two of them. `value_range` gives the values of black and white. By default they are 0 and 255
@@ -95,6 +94,8 @@ class Image(_Array):
     >>> Image(torch.rand(6, 3, 10, 10), columns=3).pixels().shape
     (22, 34, 3)
     """
+
+    _png = b""
 
     def __init__(
         self,
@@ -110,38 +111,35 @@ class Image(_Array):
                 f"Image takes 2 to 4 dimensions, not {describe(self.value)}. "
                 "Reshape it to its height and width."
             )
-        self._layout = _layout_of(tuple(self.value.shape), layout)
-        self._value_range = None if value_range is None else _black_and_white(value_range)
-        self._columns = None if columns is None else whole_number("columns", columns, 1)
+        self.layout = _layout_of(tuple(self.value.shape), layout)
+        self.value_range = None if value_range is None else _checked_range(value_range)
+        self.columns = None if columns is None else whole_number("columns", columns, 1)
 
-    def _copied(self, x: Any) -> torch.Tensor:
-        return super()._copied(in_plain_colours(x))
+    def _to_tensor(self, x: Any) -> torch.Tensor:
+        return super()._to_tensor(to_grey_or_rgb(x))
 
     def pixels(self) -> Pixels:
         """What sinks show: a uint8 array of height by width by 1, 3 or 4 channels."""
-        return render(self._array(), self._layout, self._value_range, self._columns)
+        return render(self.numpy(), self.layout, self.value_range, self.columns)
 
-    @cached_property
-    def _png(self) -> bytes:
-        """Encoded once, for however many sinks."""
-        return png(self.pixels())
+    def png(self) -> bytes:
+        """The pixels as a PNG file. It is encoded once, however many sinks ask."""
+        self._png = self._png or encode_png(self.pixels())
+        return self._png
 
 
 class Histogram(_Array):
     """Numbers of any shape, of which only the distribution matters."""
 
-    def _finite(self) -> NDArray[np.float64]:
-        values = self._array().astype(np.float64).ravel()
-        return values[np.isfinite(values)]
-
-    def _bins(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The counts of the finite values in equal bins, and the edges of those."""
-        values = self._finite().clip(-_LARGEST, _LARGEST)
+    def bins(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The counts of the finite values in 40 equal bins, and the edges, as `np.histogram`."""
+        values = self.numpy().astype(np.float64)
+        values = values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
         low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
-        if high - low <= 1e-12 * max(abs(low), abs(high)):  # Too narrow to divide.
+        if high - low <= 1e-12 * max(abs(low), abs(high)):  # Too narrow to divide: one bin.
             margin = abs(low) / 100 or 0.5
             return np.array([values.size]), np.array([low - margin, high + margin])
-        return np.histogram(values, _BINS)
+        return np.histogram(values, _BIN_COUNT)
 
 
 class Text(Media):
@@ -159,17 +157,14 @@ _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Vector, Image, Histog
 
 
 def kind_of(value: Media) -> str:
-    """The name of the wrapper that it is, or that its class derives from."""
+    """Which wrapper it is, such as "Image", also for an instance of a subclass."""
     return next(name for name, kind in _KINDS.items() if isinstance(value, kind))
 
 
 def to_state(value: Media) -> dict[str, Any]:
     """A wrapper as plain data."""
-    options = {}
-    if isinstance(value, Image):
-        options = {
-            name: getattr(value, f"_{name}") for name in ("layout", "value_range", "columns")
-        }
+    names = ("layout", "value_range", "columns") if isinstance(value, Image) else ()
+    options = {name: getattr(value, name) for name in names}
     return {"kind": kind_of(value), "value": value.value, **options}
 
 
@@ -181,7 +176,7 @@ def from_state(state: Mapping[str, Any]) -> Media:
 
 def _layout_of(shape: tuple[int, ...], given: str | None) -> str:
     if given is None:
-        likeliest, *others = readings(shape)
+        likeliest, *others = plausible_layouts(shape)
         if others:  # No error: a picture is not worth a run.
             warn(
                 f"an Image of shape {shape} is ambiguous, and is shown as {likeliest}. Settle it "
@@ -196,7 +191,7 @@ def _layout_of(shape: tuple[int, ...], given: str | None) -> str:
     return layout
 
 
-def _black_and_white(value_range: Any) -> tuple[float, float]:
+def _checked_range(value_range: Any) -> tuple[float, float]:
     try:
         low, high = map(float, value_range)
     except (TypeError, ValueError):

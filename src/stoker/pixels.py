@@ -17,16 +17,16 @@ _PLAIN_BANDS = [("1",), ("L",), ("I",), ("F",), ("R", "G", "B")]
 _GAP, _GAP_LEVEL = 2, 128
 
 
-def in_plain_colours(x: Any) -> Any:
-    """A PIL image as grey or RGB: as an array it might give inks, or places in its palette."""
+def to_grey_or_rgb(x: Any) -> Any:
+    """Convert a PIL image whose array would hold CMYK values or palette indices, not colours."""
     pil = sys.modules.get("PIL.Image")
     if pil is None or not isinstance(x, pil.Image) or x.getbands() in _PLAIN_BANDS:
         return x
     return x.convert("RGBA" if "A" in x.getbands() or "transparency" in x.info else "RGB")
 
 
-def readings(shape: tuple[int, ...]) -> list[str]:
-    """The layouts that a shape plausibly has, the likeliest first."""
+def plausible_layouts(shape: tuple[int, ...]) -> list[str]:
+    """The layouts that fit a shape, the likeliest first."""
     if len(shape) == 2:
         return ["HW"]
     first, last = shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
@@ -52,10 +52,10 @@ def render(
     batch = batch.transpose([[*layout, *absent].index(axis) for axis in "NHWC"])
     if batch.shape[3] not in _CHANNELS:  # Feature maps: a grey picture for each.
         batch = np.moveaxis(batch, 3, 1).reshape(-1, *batch.shape[1:3], 1)
-    return _grid(_levels(batch, value_range), columns)
+    return _grid(_to_uint8(batch, value_range), columns)
 
 
-def png(pixels: Pixels) -> bytes:
+def encode_png(pixels: Pixels) -> bytes:
     import PIL.Image
 
     file = io.BytesIO()
@@ -64,7 +64,7 @@ def png(pixels: Pixels) -> bytes:
     return file.getvalue()
 
 
-def _levels(batch: NDArray[Any], value_range: tuple[float, float] | None) -> Pixels:
+def _to_uint8(batch: NDArray[Any], value_range: tuple[float, float] | None) -> Pixels:
     if batch.dtype == np.uint8 and value_range is None:
         return batch
     values = batch.astype(np.float64)

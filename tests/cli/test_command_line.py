@@ -12,7 +12,8 @@ from sink_parts import ODD_KEYS, job, page_data, pixels_of
 
 from stoker import Events, sinks
 from stoker.cli.main import main
-from stoker.sinks.best import Goals
+from stoker.extensions import Checkpoint
+from stoker.plotting.goals import Goals
 
 CHAINER = [
     {"main/loss": 0.9, "validation/main/accuracy": 0.5, "lr": 0.1, "epoch": 1, "iteration": 600},
@@ -172,3 +173,27 @@ def test_python_m_stoker_works_on_a_terminal_without_unicode(in_a_folder, monkey
     result = subprocess.run([sys.executable, "-m", "stoker", "show", "run"], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
     assert rb"\u640d" in result.stdout
+
+
+READ_AND_DRAW = """
+import sys
+from stoker import read_log
+from stoker.cli.main import main
+
+assert len(read_log("run")) == 2
+for command in ("show run", "report run -o page.html", "report run -o figure.png"):
+    assert main(command.split()) == 0
+assert "torch" not in sys.modules
+"""
+
+
+def test_reading_and_drawing_a_run_imports_no_torch(tmp_path):
+    trainer, _ = job("run", [sinks.HTML(), sinks.DataFiles()])
+    trainer.extend(Checkpoint({}))
+    trainer.run(range(6))
+    result = subprocess.run([sys.executable, "-c", READ_AND_DRAW], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "It has finished." in result.stdout
+    kinds = {slide["kind"] for slide in page_data(tmp_path / "page.html")["slides"]}
+    assert kinds == {"Image", "Vector", "Histogram", "Text"}
+    assert matplotlib.image.imread("figure.png").std() > 0

@@ -1,38 +1,22 @@
-"""A function that has proved slow no longer holds up the loop. The clock is the test's own."""
+"""A slow sink is warned about, and stays in the loop's thread. The clock is the test's own."""
 
 import sqlite3
 import threading
 import time
-import weakref
 
 import pytest
 from parts import column, echo
 
-from stoker import Engine, Events
-from stoker.extensions import LogReport, backlog
+from stoker import Engine, Events, sinks
+from stoker.extensions import LogReport
 from stoker.media import Text
 
 
-class Slow:
-    """Takes two seconds over its first row, and waits at the others until it is let go."""
-
-    def __init__(self, now):
-        self.now, self.rows, self.gate = now, [], threading.Event()
-
-    def __call__(self, row):
-        if not self.rows:
-            self.now[0] += 2
-        else:
-            assert self.gate.wait(20)
-        self.rows.append(row)
-
-
 @pytest.fixture
-def slow(monkeypatch):
-    sink = Slow([0.0])
-    monkeypatch.setattr(time, "perf_counter", lambda: sink.now[0])
-    yield sink
-    sink.gate.set()
+def sleep(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
 def each_iteration(trainer, to):
@@ -41,77 +25,50 @@ def each_iteration(trainer, to):
     return log
 
 
-def test_the_loop_goes_on_and_the_sink_gets_every_row_by_the_end(slow):
-    trainer, quick, seen = echo(), [], []
-    log = each_iteration(trainer, [slow, quick.append])
+@pytest.mark.parametrize("kind", ["function", "Sink", "Table"])
+def test_it_gets_every_row_at_once_and_in_the_loops_thread(kind, sleep):
+    rows, quick, threads, counts = [], [], set(), []
 
-    @trainer.on(Events.EPOCH_COMPLETED(priority=0))
-    def let_go():
-        seen.extend([len(slow.rows), len(quick)])
-        slow.gate.set()
+    def upload(row):
+        sleep(2)
+        rows.append(row)
+        threads.add(threading.current_thread())
 
-    with pytest.warns(UserWarning, match="Slow is slow.*thread of its own") as caught:
-        trainer.run(range(50))
-    assert (seen, len(caught)) == ([1, 50], 1)
-    assert slow.rows == log.log
-
-
-def test_rows_that_were_waiting_at_a_checkpoint_come_after_a_resume(slow):
-    trainer, saved = echo(), []
-    log = each_iteration(trainer, slow)
-
-    @trainer.on(Events.EPOCH_COMPLETED(once=1, priority=0))
-    def save():
-        saved.extend([trainer.state_dict(), log.state_dict()])
-        raise KeyboardInterrupt
-
-    with pytest.warns(UserWarning) as caught, pytest.raises(KeyboardInterrupt):
-        trainer.run(range(3), max_epochs=2)
-    assert "the last 2 rows" in str(caught[-1].message)
-
-    trainer, again = echo(), Slow(slow.now)
-    again.rows = list(slow.rows)
-    again.gate.set()
-    log = each_iteration(trainer, again)
-    trainer.load_state_dict(saved[0])
-    log.load_state_dict(saved[1])
-    trainer.run(range(3), max_epochs=2)
-    assert column(again.rows, "iteration") == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_sink_that_is_stuck_does_not_keep_the_run_from_ending(slow, monkeypatch):
-    monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", 0.05)
+    sink = upload
+    if kind != "function":
+        sink = type("upload", (getattr(sinks, kind),), {"__call__": staticmethod(upload)})()
     trainer = echo()
-    each_iteration(trainer, slow)
-    with pytest.warns(UserWarning) as caught:
-        trainer.run(range(5))
-    assert ["the last 4 rows" in str(warning.message) for warning in caught] == [False, True]
+    log = each_iteration(trainer, [sink, quick.append])
+    trainer.add_event_handler(LogReport.ROW_LOGGED, lambda: counts.append(len(rows)))
+    with pytest.warns(UserWarning, match="upload is slow.*longer trigger") as caught:
+        trainer.run(range(150))
+    assert len(caught) == 1
+    assert counts == list(range(1, 151))
+    assert rows == quick == log.log
+    assert threads == {threading.current_thread()}
 
 
-def test_media_do_not_pile_up_behind_it(slow):
-    alive, counts = weakref.WeakSet(), []
+def test_it_gets_the_media_of_every_row(sleep):
+    texts = []
 
-    def step(batch):
-        alive.add(text := Text(str(batch)))
-        return {"text": text}
+    def upload(row):
+        sleep(2)
+        texts.append(row["text"].value)
 
-    trainer = Engine(step)
-    each_iteration(trainer, slow)
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: counts.append(len(alive)))
-    trainer.add_event_handler(Events.COMPLETED, slow.gate.set)
+    trainer = Engine(lambda batch: {"text": Text(str(batch))})
+    each_iteration(trainer, upload)
     with pytest.warns(UserWarning, match="is slow"):
         trainer.run(range(200))
-    assert counts[0] < 20
-    assert (len(slow.rows), slow.rows[-1]["text"].value) == (200, "199")
+    assert texts == [str(batch) for batch in range(200)]
 
 
-def test_a_sink_that_is_tied_to_its_thread_loses_no_row(slow):
+def test_a_sink_that_is_tied_to_its_thread_loses_no_row(sleep):
     database = sqlite3.connect(":memory:")
     database.execute("create table log (iteration)")
 
     def insert(row):
         database.execute("insert into log values (?)", [row["iteration"]])
-        slow.now[0] += 2
+        sleep(2)
 
     trainer = echo()
     each_iteration(trainer, insert)
@@ -122,16 +79,46 @@ def test_a_sink_that_is_tied_to_its_thread_loses_no_row(slow):
     database.close()
 
 
-def test_a_failure_in_the_thread_is_warned_about_in_the_loops(slow):
+def test_a_failure_of_a_slow_sink_costs_only_that_row(sleep):
+    rows = []
+
     def flaky(row):
-        slow.now[0] += 2
+        sleep(2)
         if row["iteration"] == 4:
             raise OSError("server down")
-        slow.rows.append(row)
+        rows.append(row)
 
     trainer = echo()
     each_iteration(trainer, flaky)
     with pytest.warns(UserWarning) as caught:
         trainer.run(range(6))
     assert "flaky failed with OSError: server down" in str(caught[1].message)
-    assert column(slow.rows, "iteration") == [1, 2, 3, 5, 6]
+    assert column(rows, "iteration") == [1, 2, 3, 5, 6]
+
+
+def test_a_sink_beside_a_much_slower_step_is_not_warned_about(sleep, recwarn):
+    trainer = Engine(sleep)
+    each_iteration(trainer, lambda row: sleep(2))
+    trainer.run([10] * 5)
+    assert recwarn.list == []
+
+
+def test_rows_that_older_state_owes_to_a_slow_function_come_after_a_resume():
+    trainer, saved = echo(), []
+    log = each_iteration(trainer, ())
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED(priority=0),
+        lambda: saved.extend([trainer.state_dict(), log.state_dict()]),
+    )
+    trainer.run(range(3))
+    del saved[1]["sink_states"]
+    saved[1]["sinks"]["owed"] = {"append 1": 2}  # As da33741 wrote it, for the second of that name.
+
+    trainer, quick, slow = echo(), [], []
+    log = each_iteration(trainer, [quick.append, slow.append])
+    trainer.load_state_dict(saved[0])
+    log.load_state_dict(saved[1])
+    trainer.run(range(3), max_epochs=2)
+    assert column(quick, "iteration") == [4, 5, 6]
+    assert column(slow, "iteration") == [2, 3, 4, 5, 6]
+    assert log.state_dict()["sinks"]["owed"] == {}

@@ -14,8 +14,8 @@ from parts import Remote
 from stoker import Engine
 from stoker.extensions import LogReport
 from stoker.media import Histogram, Image, Text, Vector
+from stoker.plotting.curves import downsample
 from stoker.sinks.bars import bars
-from stoker.sinks.thinning import kept_points
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 CHW = torch.from_numpy(RGB).permute(2, 0, 1)
@@ -146,6 +146,30 @@ def test_a_histogram_of_any_numbers_counts_the_finite_ones(values):
     assert counts.sum() == sum(map(math.isfinite, values))
 
 
+def test_a_png_holds_the_pixels():
+    image = Image(CHW)
+    np.testing.assert_array_equal(PIL.Image.open(io.BytesIO(image.png())), RGB)
+    assert (image.layout, image.numpy().shape) == ("CHW", (3, 5, 7))
+
+
+@pytest.mark.parametrize(
+    ("x", "dtype"),
+    [
+        (torch.tensor([3, 5]), np.int64),
+        (torch.tensor([3.0, 5.0], dtype=torch.bfloat16, requires_grad=True), np.float32),
+        (torch.tensor([-3, 3 + 4j]), np.float32),
+    ],
+)
+def test_numpy_gives_real_numbers_of_a_dtype_that_numpy_has(x, dtype):
+    np.testing.assert_array_equal(Vector(x).numpy(), np.array([3, 5], dtype), strict=True)
+
+
+def test_bins_are_numpys_of_the_finite_values():
+    values = np.random.default_rng(0).normal(size=99)
+    histogram = Histogram(np.append(values, math.nan).reshape(10, 10))
+    np.testing.assert_equal(histogram.bins(), np.histogram(values, 40))
+
+
 def saved_inside_a_window(to, media):
     trainer = Engine(lambda i: media(i) if i < 50 else None)
     log = LogReport(trigger=(100, "iteration"), log_name=None, to=to)
@@ -188,10 +212,10 @@ def test_saved_state_holds_one_picture_a_key_and_none_that_no_sink_shows():
     most=st.integers(8, 200),
     marks=st.lists(st.floats(0, 1), min_size=3, max_size=3),
 )
-def test_thinning_keeps_the_ends_the_spikes_and_the_gaps(length, most, marks):
+def test_downsampling_keeps_the_ends_the_spikes_and_the_gaps(length, most, marks):
     y = np.sin(np.arange(length))
     y[[int(mark * (length - 1)) for mark in marks]] = [50, -50, math.nan]
-    kept = kept_points(y, most)
+    kept = downsample(y, most)
     assert len(kept) <= most
     assert (np.diff(kept) > 0).all()
     assert {0, length - 1, *np.flatnonzero(~(abs(y) <= 1))} <= set(kept)

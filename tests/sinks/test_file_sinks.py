@@ -26,7 +26,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from stoker import Events, report, sinks
 from stoker.extensions import LogReport
 from stoker.media import Histogram, Image, Text, Vector
-from stoker.sinks import records
+from stoker.sinks.tensorboard import _crc32c
 
 
 def test_a_message_goes_to_a_logger_and_a_file(tmp_path, caplog):
@@ -119,9 +119,9 @@ def test_two_pictures_of_one_iteration_are_both_kept(tmp_path):
 def each_checksum(request, monkeypatch):
     if request.param == "tensorboard's":
         monkeypatch.setitem(sys.modules, "google_crc32c", None)
-    records._crc32c.cache_clear()
+    _crc32c.cache_clear()
     yield
-    records._crc32c.cache_clear()
+    _crc32c.cache_clear()
 
 
 def test_tensorboards_own_reader_finds_every_kind(tmp_path, each_checksum):

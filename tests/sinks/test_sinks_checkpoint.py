@@ -21,7 +21,8 @@ def train(out, kill_at_line=None, plot=False):
     lines = itertools.count(1)
 
     def trace(frame, event, argument):
-        if f"stoker{os.sep}sinks" not in frame.f_code.co_filename:
+        path = frame.f_code.co_filename
+        if f"stoker{os.sep}sinks" not in path and not path.endswith("media_log.py"):
             return None
         if next(lines) == kill_at_line:
             os.kill(os.getpid(), signal.SIGKILL)

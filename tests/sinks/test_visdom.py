@@ -24,7 +24,7 @@ from sink_parts import ODD_KEYS, job, pixels_of
 from stoker import Engine, Events, sinks
 from stoker.extensions import Evaluate, LogReport
 from stoker.media import Text
-from stoker.sinks.visdom import courier
+from stoker.sinks.visdom import worker
 
 PYTHON = Path(os.environ.get("VISDOM_PYTHON") or Path(sys.prefix, "visdom/bin/python"))
 START = """
@@ -117,7 +117,7 @@ def env(shared_server):
 @pytest.fixture
 def own_env(tmp_path_factory, monkeypatch):
     """Its server has not been started. It has the routes of `start_server`'s default base_url."""
-    monkeypatch.setattr(courier, "_IDLE_PAUSE", 0.1)
+    monkeypatch.setattr(worker, "_IDLE_PAUSE", 0.1)
     server = Server(tmp_path_factory.mktemp("visdom"), base_url="/")
     yield Env(server)
     server.stop()
@@ -238,7 +238,7 @@ def test_a_server_that_comes_late_and_is_restarted_gets_everything(own_env, tmp_
     @trainer.on(Events.ITERATION_STARTED(once=[2, 4, 6]))
     def disturb():
         if trainer.state.iteration == 2:
-            eventually(lambda: sink._courier.failure)
+            eventually(lambda: sink._worker.failure)
             return
         server.stop()
         server.start()
@@ -251,7 +251,7 @@ def test_a_server_that_comes_late_and_is_restarted_gets_everything(own_env, tmp_
 
 
 def test_a_frozen_server_holds_up_neither_the_loop_nor_its_end(own_env, tmp_path, monkeypatch):
-    monkeypatch.setattr(courier, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(worker, "_SILENCE_SECONDS", 0.2)
     own_env.server.start()
     own_env.server.process.send_signal(signal.SIGSTOP)
     talkers, connect = set(), socket.create_connection

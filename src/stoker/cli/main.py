@@ -1,4 +1,4 @@
-"""Reads the command line, and turns what goes wrong into one line."""
+"""Parses the command line, runs the subcommand, and prints an error as one line."""
 
 import argparse
 import io
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from stoker.cli.report import report
 from stoker.cli.show import show
 from stoker.messages import printable
+from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
-from stoker.sinks.best import Goals
 
 _RUN = "a run's folder, or a log file"
 

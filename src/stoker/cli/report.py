@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker.cli.runs import check_keys, open_runs
-from stoker.extensions.log_search import logs_in
+from stoker.log.media_log import DATA_INDEX, MediaLog, page_media_name
+from stoker.log.reader import logs_in
+from stoker.plotting import figure
+from stoker.plotting.columns import Columns
+from stoker.plotting.curves import panels, x_axis
+from stoker.plotting.goals import Goals
+from stoker.plotting.page import document
 from stoker.reporting.keys import Keys
-from stoker.sinks import figure
-from stoker.sinks.best import Goals
-from stoker.sinks.columns import Columns
-from stoker.sinks.data_files import INDEX
-from stoker.sinks.page import document
-from stoker.sinks.page.frames import shelf_name
-from stoker.sinks.panels import panels, x_axis
-from stoker.sinks.shelf import Shelf
 from stoker.storage.folder import RunFolder
 
 
@@ -26,19 +24,18 @@ def report(
     if format not in formats or os.path.isdir(output):
         raise ValueError(f"-o is {output!r}, not a file that ends in one of {', '.join(formats)}.")
     runs = open_runs(paths)
-    logs, shelves = [run.log for run in runs], [_shelves(run.file.parent) for run in runs]
-    media = [e.facts["key"] for of_run in shelves for shelf in of_run for e in shelf.entries()]
+    logs, media_logs = [run.log for run in runs], [_media_logs(run.file.parent) for run in runs]
+    media = [e.metadata["key"] for of_run in media_logs for each in of_run for e in each.entries()]
     check_keys(keys, goals, [*(key for log in logs for key in log.keys), *media])
     if format in document.FORMATS:
         title = ", ".join(log.name for log in logs) if title is None else title
-        content = document.document(logs, shelves, title, x, keys, goals)
+        content = document.render_page(logs, media_logs, title, x, keys, goals)
     else:
-        content = _picture(logs, format, title, x, keys)
+        content = _figure(logs, format, title, x, keys)
 
     target = Path(output).expanduser().resolve()
     if target.parent.is_file():
         raise ValueError(f"-o is {output!r}, but {target.parent} is a file, not a folder.")
-    target.parent.mkdir(parents=True, exist_ok=True)
     folder = RunFolder(target.parent)
     folder.keep(target.name)
     with folder.write(target.name, sync=False) as file:
@@ -46,14 +43,14 @@ def report(
     return f"Wrote {output}"
 
 
-def _shelves(folder: Path) -> list[Shelf]:
-    """The media that the HTML and DataFiles sinks have kept, but not those of a run inside."""
-    patterns = (shelf_name("*"), f"*/{shelf_name('*')}", f"*/{INDEX}")
+def _media_logs(folder: Path) -> list[MediaLog]:
+    """The media logs of the HTML and DataFiles sinks, but not those of a run in a subfolder."""
+    patterns = (page_media_name("*"), f"*/{page_media_name('*')}", f"*/{DATA_INDEX}")
     paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-    return [Shelf(path) for path in paths if path.parent == folder or not logs_in(path.parent)]
+    return [MediaLog(path) for path in paths if path.parent == folder or not logs_in(path.parent)]
 
 
-def _picture(
+def _figure(
     logs: list[Columns], format: str, title: str | None, x: str | None, keys: Keys
 ) -> bytes:
     x = x_axis(logs, x)
@@ -62,7 +59,7 @@ def _picture(
         raise ValueError(
             f"{', '.join(log.name for log in logs)}: there are no numbers to draw yet."
         )
-    if len(drawn) > figure.MOST_PANELS:
-        note = f"drawing {figure.MOST_PANELS} of {len(drawn)} panels. Pick some with --keys."
+    if len(drawn) > figure.MAX_PANELS:
+        note = f"drawing {figure.MAX_PANELS} of {len(drawn)} panels. Pick some with --keys."
         print(f"stoker: {note}", file=sys.stderr)
-    return figure.picture(drawn, format, title, x, None)
+    return figure.render_figure(drawn, format, title, x, None)

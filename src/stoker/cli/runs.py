@@ -5,22 +5,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.extensions.log_reader import read_log
-from stoker.extensions.log_search import find_log
+from stoker.log.reader import find_log, read_log
 from stoker.messages import suggestion
+from stoker.plotting.columns import Columns
+from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
-from stoker.sinks.best import Goals
-from stoker.sinks.columns import Columns
 
 
-class Run(NamedTuple):
+class LoadedRun(NamedTuple):
     file: Path
     log: Columns
     texts: dict[str, str]
     """The strings in the last row."""
 
 
-def open_runs(paths: Sequence[str]) -> list[Run]:
+def open_runs(paths: Sequence[str]) -> list[LoadedRun]:
     files = {os.path.abspath(file): file for file in map(find_log, paths)}
     names = _names([Path(path) for path in files])
     return [_opened(file, name) for file, name in zip(files.values(), names, strict=True)]
@@ -34,10 +33,10 @@ def check_keys(keys: Keys, goals: Goals, known: Iterable[str]) -> None:
         )
 
 
-def _opened(file: Path, name: str) -> Run:
+def _opened(file: Path, name: str) -> LoadedRun:
     rows = read_log(file)
     texts = {key: v for row in rows[-1:] for key, v in row.items() if isinstance(v, str)}
-    return Run(file, Columns(rows, name), texts)
+    return LoadedRun(file, Columns(rows, name), texts)
 
 
 def _names(files: list[Path]) -> list[str]:

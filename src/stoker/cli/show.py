@@ -1,42 +1,46 @@
-"""`stoker show`: where a run stands."""
+"""`stoker show`: a run's status, values and checkpoints. It only reads, and takes no lock."""
 
 import time
 from pathlib import Path
+from typing import Any
 
 from tqdm.utils import disp_len
 
-from stoker.cli.checkpoints import checkpoints
-from stoker.cli.runs import Run, check_keys, open_runs
+from stoker.cli.runs import LoadedRun, check_keys, open_runs
 from stoker.messages import describe, number_text, printable
+from stoker.plotting.curves import panels, x_axis
+from stoker.plotting.goals import Goals
+from stoker.plotting.progress import duration_text, progress_text
 from stoker.reporting.keys import Keys
-from stoker.sinks.best import Goals
-from stoker.sinks.panels import panels, x_axis
-from stoker.sinks.progress import duration_text, progress_text
+from stoker.storage.checkpoints import FOLDER, stored_in
+from stoker.storage.manifest import MANIFEST, Damaged, check, read_manifest
+
+_MAX_LISTED, _MAX_BYTES_CHECKED = 10, 1 << 28
+_FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it stopped early."}
 
 
 def show(path: str, x: str | None, keys: Keys, goals: Goals) -> str:
     try:
         [run] = open_runs([path])
     except FileNotFoundError:
-        standing, saved = checkpoints(Path(path).expanduser(), 0)
+        status, saved = _checkpoints(Path(path).expanduser(), 0)
         if not saved:
             raise
         heading, values = f"{path}: no log", []
     else:
         iterations = run.log.keys.get("iteration")
-        standing, saved = checkpoints(run.file.parent, iterations[1][-1] if iterations else 0)
-        age = duration_text(max(time.time() - run.file.stat().st_mtime, 0))
-        heading = f"{run.file}: {progress_text(run.log)}, written {age} ago"
+        status, saved = _checkpoints(run.file.parent, iterations[1][-1] if iterations else 0)
+        heading = f"{run.file}: {progress_text(run.log)}, written {_age(run.file)}"
         values = _values(run, x, keys, goals)
     parts = [
-        [printable(heading), *filter(None, [standing])],
+        [printable(heading), *filter(None, [status])],
         _table(["key", "last", "best"], values),
         _table(["checkpoint", "epoch", "iteration", "size", "saved"], saved),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def _values(run: Run, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
+def _values(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
     check_keys(keys, goals, [*run.log.keys, *run.texts])
     x = x_axis([run.log], x)
     numbers = [
@@ -46,6 +50,50 @@ def _values(run: Run, x: str | None, keys: Keys, goals: Goals) -> list[list[str]
     ]
     texts = [[key, describe(text), "text, not a number"] for key, text in run.texts.items()]
     return numbers + [line for line in texts if line[0] in keys]
+
+
+def _checkpoints(run: Path, logged_iteration: float) -> tuple[str, list[list[str]]]:
+    """A sentence on whether the run has finished, and table lines for its newest checkpoints."""
+    lines, status, stored = [], "", stored_in(run / FOLDER)
+    for _, iteration, path in stored[:_MAX_LISTED]:
+        name = f"{FOLDER}/{path.name}"
+        try:
+            manifest, size = _checked_manifest(path)
+            age = _age(path / MANIFEST)
+        except (Damaged, OSError, RuntimeError) as error:
+            if path.exists():  # Or else a live run has just replaced it.
+                problem = f"damaged: {error}" if isinstance(error, Damaged) else str(error)
+                lines.append([name, "", str(iteration), "", problem])
+            continue
+        lines.append([name, str(manifest["epoch"]), str(iteration), _size_text(size), age])
+        if not status:
+            is_last = logged_iteration <= iteration  # A finished run may have been extended since.
+            status = (is_last and _FINISHED.get(manifest["status"])) or (
+                f"It has not finished. A restart would go on from iteration {iteration}."
+            )
+    if len(stored) > _MAX_LISTED:
+        lines.append([f"and {len(stored) - _MAX_LISTED} older ones", "", "", "", ""])
+    return status, lines
+
+
+def _checked_manifest(path: Path) -> tuple[dict[str, Any], int]:
+    """The manifest and total size. A large checkpoint is checked by its files' sizes alone."""
+    manifest = read_manifest(path)
+    sizes = {path / name: entry["bytes"] for name, entry in manifest["files"].items()}
+    total = sum(sizes.values())
+    fits = all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
+    if total <= _MAX_BYTES_CHECKED or not fits:
+        check(path)
+    return manifest, total
+
+
+def _age(file: Path) -> str:
+    return f"{duration_text(max(time.time() - file.stat().st_mtime, 0))} ago"
+
+
+def _size_text(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:.1f} {unit}"
 
 
 def _table(header: list[str], lines: list[list[str]]) -> list[str]:

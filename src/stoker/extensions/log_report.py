@@ -4,22 +4,22 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.triggers import Trigger, required_trigger
 from stoker.events import EventEnum, Events, Priority
-from stoker.extensions.log_file import LogFile
-from stoker.extensions.log_name import LogName
 from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
-from stoker.extensions.outlets import Outlets
-from stoker.extensions.rows import COUNTERS, Row, plain_row
+from stoker.log.file import LogFile, LogName
+from stoker.log.rows import COUNTERS, Row, plain_row
+from stoker.log.sink_manager import SinkManager, SinksLike
 from stoker.media import from_state, to_state
 from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.reporting.window import Window
+from stoker.storage.record import RunRecord
 
 
 class LogEvents(EventEnum):
@@ -52,7 +52,7 @@ class LogReport(Extension):
         trigger: Trigger = (1, "epoch"),
         postprocess: Callable[[Row], object] | None = None,
         log_name: str | os.PathLike[str] | None = "log",
-        to: Callable[[Row], object] | Iterable[Callable[[Row], object]] = (),
+        to: SinksLike = (),
     ) -> None:
         if postprocess is not None and not callable(postprocess):
             raise TypeError(f"postprocess= is {describe(postprocess)}, not a function of the row.")
@@ -60,21 +60,22 @@ class LogReport(Extension):
         self._keys = Keys(keys)
         self._postprocess = postprocess
         self._name = None if log_name is None else LogName(log_name)
-        self._outlets = Outlets(to)
+        self._sinks = SinkManager(to)
         self._file: LogFile | None = None
         self._window = Window()
         self.log: list[Row]
         self._before_end: dict[str, Any] | None
         self._since: float | None  # When the clock was last started, while a run lasts.
+        self._record: RunRecord | None  # Of the run that made the rows. None if they were loaded.
         self._reset()
 
     def attach(self, engine: Engine) -> None:
         if self._name is not None:
             engine.files.claim(self._name.template, self)
-        self._outlets.attach(engine)
+        self._sinks.claim_outputs(engine)
         engine.listen(self._window.add, self._keys.patterns)
         engine.register_events(self.ROW_LOGGED)
-        # Last but for those that may raise at the very end: the row must not depend on them.
+        # Only handlers at -inf run later. They may raise, which must not cost the last row.
         first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
         engine.add_event_handler(Events.STARTED, self._open)
@@ -90,60 +91,65 @@ class LogReport(Extension):
 
     def close(self) -> None:
         self._elapsed, self._since = self._elapsed_time(), None
-        self._flush()
+        try:
+            self._flush_file()
+        finally:
+            self._sinks.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The rows and the open window. The file and those of sinks are complete on return."""
-        if self._file is not None:
-            self._file.flush()
+        self._flush_file()
         return {
             "log": [dict(row) for row in self.log],
             "elapsed_time": self._elapsed_time(),
-            **self._progress(),
+            **self._snapshot(),
             "before_end": self._before_end,
-            "sinks": self._outlets.state_dict(),
+            "sinks": self._sinks.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sinks.load_state_dict(state.get("sinks", {}))
         self.log = [dict(row) for row in state["log"]]
-        self._go_back_to(state)
+        self._restore(state)
         self._before_end = state["before_end"]
-        self._outlets.load_state_dict(state.get("sinks"))
         self._elapsed = state["elapsed_time"]
         if self._since is not None:
             self._since = time.perf_counter()
-        self._has_run = self._is_open = False
+        self._record, self._is_open = None, False
 
     def _reset(self) -> None:
         self.log = []
         self._window.clear()
-        self._outlets.reset()
+        self._sinks.reset()
         self._logged_until = 0
         self._before_end = None
         self._elapsed = 0.0
         self._since = None
-        self._has_run = self._is_open = False
+        self._record, self._is_open = None, False
         self._renamed: set[str] = set()
         self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
 
-    def _progress(self) -> dict[str, Any]:
+    def _snapshot(self) -> dict[str, Any]:
+        """What `_restore` needs to take back the rows that are logged from now on."""
         return {
             "rows": len(self.log),
             "window": self._window.state_dict(),
             "media": {
                 key: to_state(value)
                 for key, value in self._window.media.items()
-                if self._outlets.shows(key, value)
+                if self._sinks.shows(key, value)
             },
             "logged_until": self._logged_until,
+            "sink_states": self._sinks.sink_states(),
         }
 
-    def _go_back_to(self, progress: Mapping[str, Any]) -> list[Row]:
-        dropped = self.log[progress["rows"] :]
-        del self.log[progress["rows"] :]
-        self._window.load_state_dict(progress["window"])
-        self._window.media = {key: from_state(s) for key, s in progress.get("media", {}).items()}
-        self._logged_until = progress["logged_until"]
+    def _restore(self, snapshot: Mapping[str, Any]) -> list[Row]:
+        dropped = self.log[snapshot["rows"] :]
+        del self.log[snapshot["rows"] :]
+        self._window.load_state_dict(snapshot["window"])
+        self._window.media = {key: from_state(s) for key, s in snapshot.get("media", {}).items()}
+        self._logged_until = snapshot["logged_until"]
+        self._sinks.load_sink_states(snapshot.get("sink_states", {}))
         return dropped
 
     def _elapsed_time(self) -> float:
@@ -151,7 +157,7 @@ class LogReport(Extension):
 
     def _begin(self, engine: Engine) -> None:
         # Rows that were loaded stay. Those of an earlier run in this process go.
-        if self._has_run and engine.state.iteration == 0:
+        if engine.run_record.restarts(self._record):
             self._reset()
         self._since, self._is_open = time.perf_counter(), False
         if self._before_end is not None:
@@ -161,16 +167,14 @@ class LogReport(Extension):
         """Bring the file and sinks in line with the rows, which a STARTED handler may load."""
         if self._is_open:
             return
-        dropped = [] if self._before_end is None else self._go_back_to(self._before_end)
+        dropped = [] if self._before_end is None else self._restore(self._before_end)
         self._before_end = None
-        self._has_run = self._is_open = True
+        self._record, self._is_open = engine.run_record, True
         if not engine.files.is_writer:
             return
-        if self._name is not None:
-            self._file = LogFile(engine.files, self._name)
-            if self._file.start(self.log, dropped):
-                self._outlets.disown_files()
-        self._outlets.start(self.log)
+        self._file = None if self._name is None else LogFile(engine.files, self._name)
+        is_foreign = self._file is not None and self._file.start(self.log, dropped)
+        self._sinks.open(engine, self.log, is_foreign)
 
     def _write_row(self, engine: Engine, is_extra: bool = False) -> None:
         self._open(engine)
@@ -182,14 +186,13 @@ class LogReport(Extension):
         row["epoch"], row["iteration"] = state.epoch, state.iteration
         row["elapsed_time"] = self._elapsed_time()
         if self._postprocess is not None:
-            row = plain_row(_edited(row, self._postprocess, is_extra))
+            row = plain_row(_postprocessed(row, self._postprocess, is_extra))
         self.log.append(row)
         self._window.clear()
         self._logged_until = state.iteration
         if self._file is not None:
             self._file.append(row)
-        if engine.files.is_writer:
-            self._outlets.send(row, media)
+        self._sinks.send(row, media)
         event = engine.last_event_name
         engine.fire_event(self.ROW_LOGGED)
         engine.last_event_name = event
@@ -204,19 +207,19 @@ class LogReport(Extension):
             warn(f"rows have their own {key!r}, so the reported one is logged as {name!r}.")
 
     def _mark_end(self) -> None:
-        """Note what to go back to if the run is extended, so that it logs as if never stopped."""
+        """Take a snapshot, so that an extended run can log as if it had never ended."""
         if self._before_end is None:
-            self._before_end = self._progress()
+            self._before_end = self._snapshot()
 
     def _finish(self, engine: Engine, ending: Events) -> None:
         if ending is Events.TERMINATE and engine.should_terminate != "skip_completed":
             return  # COMPLETED follows, and its handlers may report more.
         if self._window.has_reports() or engine.state.iteration > self._logged_until:
             self._write_row(engine, is_extra=True)
-        self._outlets.flush()  # Now, so that a run whose checkpoint says finished has its pictures.
+        self._sinks.flush()  # Before the last checkpoint, so that a finished run has its plots.
         if engine.state.iteration and not writer_never_ran(engine):
             self._check_keys(engine, final=True)
-            self._outlets.check_keys()
+            self._sinks.check_keys()
 
     def _check_keys(self, engine: Engine, final: bool) -> None:
         self._unconfirmed = Keys(self._unconfirmed).unmatched(engine.reported_keys)
@@ -230,13 +233,18 @@ class LogReport(Extension):
 
     def _flush(self) -> None:
         try:
-            if self._file is not None:
-                self._file.flush()
+            self._flush_file()
         finally:
-            self._outlets.flush()
+            self._sinks.flush()
+
+    def _flush_file(self) -> None:
+        if self._file is not None:
+            self._file.flush()
 
 
-def _edited(row: Row, postprocess: Callable[[Row], object], is_extra: bool) -> Mapping[str, Any]:
+def _postprocessed(
+    row: Row, postprocess: Callable[[Row], object], is_extra: bool
+) -> Mapping[str, Any]:
     original = list(row.items())
     try:
         result = postprocess(row)
@@ -246,5 +254,5 @@ def _edited(row: Row, postprocess: Callable[[Row], object], is_extra: bool) -> M
             raise
         warn(f"postprocess looked for {error}, which the run's last row lacks. It is logged as is.")
         return row
-    # One that builds a new row, and leaves its argument alone, means that row.
+    # A returned row counts only if postprocess left its argument unchanged.
     return result if isinstance(result, Mapping) and list(row.items()) == original else row

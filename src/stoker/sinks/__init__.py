@@ -1,8 +1,9 @@
 """Places for the rows of a log, to give to `LogReport(to=[...])`.
 
-Any callable that takes a row is a sink too.
+To write your own, subclass `Sink`. Any callable that takes a row is a sink too.
 """
 
+from stoker.log.sink import Sink
 from stoker.sinks.csv import CSV
 from stoker.sinks.data_files import DataFiles
 from stoker.sinks.html import HTML
@@ -12,4 +13,4 @@ from stoker.sinks.table import Table
 from stoker.sinks.tensorboard import TensorBoard
 from stoker.sinks.visdom.sink import Visdom
 
-__all__ = ["CSV", "HTML", "DataFiles", "Message", "Plot", "Table", "TensorBoard", "Visdom"]
+__all__ = ["CSV", "HTML", "DataFiles", "Message", "Plot", "Sink", "Table", "TensorBoard", "Visdom"]

@@ -1,4 +1,4 @@
-"""A vector or a histogram as the places and heights of bars."""
+"""The positions and heights of the bars that show a vector or a histogram."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.media import Histogram, Vector
-from stoker.sinks.thinning import kept_points
+from stoker.plotting.curves import downsample
 
-_MOST_BARS = 2000
+_MAX_BARS = 2000
 
 
 def bars(value: Vector | Histogram) -> tuple[NDArray[Any], NDArray[Any]]:
     if isinstance(value, Histogram):
-        counts, edges = value._bins()
+        counts, edges = value.bins()
         return edges[:-1] / 2 + edges[1:] / 2, counts
-    numbers = value._array().astype(np.float64)
-    kept = kept_points(numbers, _MOST_BARS)
+    numbers = value.numpy().astype(np.float64)
+    kept = downsample(numbers, _MAX_BARS)
     return kept, numbers[kept]

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from stoker.arguments import file_name
+from stoker.log.formatting import shown_keys, utf8
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.cells import shown_keys, utf8
-from stoker.sinks.recorder import Recorder
+from stoker.sinks.file_sink import FileSink
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
-class CSV(Recorder):
+class CSV(FileSink):
     """Writes `epoch`, `iteration` and the `keys` (all by default) to `out/filename`, in full.
 
     A key that first appears late gets its column, with empty cells above. Text that a spreadsheet
@@ -29,32 +29,26 @@ class CSV(Recorder):
         self, filename: str | os.PathLike[str] = "log.csv", *, keys: KeysLike = None
     ) -> None:
         super().__init__(file_name(self, "filename", filename), keys)
-        self._columns: list[str] = []
-        self._seen: set[str] = set()
-
-    def _rewind(self, count: int) -> int:
-        self._columns, self._seen = [], set()
-        self._folder.keep(self._name)
-        if not count:
-            self._folder.path(self._name).unlink(missing_ok=True)
-        return 0
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
+        if not first:
+            self._columns: list[str] = []
+            self._seen: set[str] = set()
         keys = dict.fromkeys(itertools.chain.from_iterable(self._rows[first:]))
         new = [key for key in keys if key not in self._seen]
         self._seen.update(new)
         added = shown_keys(new, self._keys)
         self._columns += added
-        if first and not added and self._folder.path(self._name).exists():
-            with open(self._folder.path(self._name), "ab") as file:
+        if first and not added and self._path.exists():
+            with open(self._path, "ab") as file:
                 file.write(self._lines(first))
         else:
-            with self._folder.write(self._name, sync=False) as table:
+            with self._folder.write(self.output_name, sync=False) as table:
                 table.writelines([_encoded([map(_cell, self._columns)]), self._lines(0)])
 
     def _lines(self, first: int) -> bytes:
         return _encoded(
-            [v if type(v := row.get(key)) is float else _cell(v) for key in self._columns]
+            [v if type(v := row.get(key)) in (float, int) else _cell(v) for key in self._columns]
             for row in self._rows[first:]
         )
 

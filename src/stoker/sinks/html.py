@@ -4,20 +4,20 @@ import os
 from typing import Any
 
 from stoker.arguments import check_texts, file_name
-from stoker.engine.engine import Engine
-from stoker.extensions.outlets import Sink
+from stoker.log.formatting import utf8
+from stoker.log.media_log import MediaLog, page_media_name
+from stoker.log.rows import encode
 from stoker.media import Histogram, Image, Text, Vector, kind_of
 from stoker.messages import describe
+from stoker.plotting.figure import format_of
+from stoker.plotting.goals import Goals
+from stoker.plotting.page.document import FORMATS, render_page
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.best import Goals
-from stoker.sinks.drawing import Drawing
-from stoker.sinks.figure import format_of
-from stoker.sinks.page.document import FORMATS, document
-from stoker.sinks.page.frames import payload_of, shelf_name
-from stoker.sinks.shelf import Shelf
+from stoker.sinks.bars import bars
+from stoker.sinks.file_sink import ChartSink
 
 
-class HTML(Drawing):
+class HTML(ChartSink):
     """Writes the `keys` (all by default) to `out/filename`, as one page that opens offline.
 
     Each quantity has a panel with hover values, zoom, a log scale, smoothing, and its best and last
@@ -27,7 +27,7 @@ class HTML(Drawing):
         LogReport(to=[HTML(title="Digits", maximize="val/score")])
     """
 
-    _shows = (Image, Vector, Histogram, Text)
+    media_types = (Image, Vector, Histogram, Text)
 
     def __init__(
         self,
@@ -47,31 +47,32 @@ class HTML(Drawing):
             )
         check_texts(x=x, title=title)
         self._x, self._title, self._goals = x, title, Goals(minimize, maximize)
-        self._shelf_name = shelf_name(self._name)
+        self.key_patterns = [*self.key_patterns, *self._goals.patterns]
 
-    def _patterns(self) -> list[str]:
-        return [*super()._patterns(), *self._goals.patterns]
-
-    def _attach(self, engine: Engine, owner: Sink | None = None) -> None:
-        super()._attach(engine, owner)
-        self._shelf = Shelf(self._folder.path(self._shelf_name))
+    @property
+    def _media_log(self) -> MediaLog:
+        return MediaLog(self._folder.path(page_media_name(self.output_name)))
 
     def _encode(self, value: Image | Text | Vector | Histogram) -> tuple[str, bytes]:
-        return kind_of(value), payload_of(value)
+        if isinstance(value, Image | Text):
+            return kind_of(value), value.png() if isinstance(value, Image) else utf8(value.value)
+        x, y = bars(value)
+        return kind_of(value), encode({"x": x.tolist(), "y": y.tolist()})
 
     def _set_aside(self) -> None:
         super()._set_aside()
-        self._folder.set_aside(self._shelf_name)
+        self._folder.set_aside(self._media_log.path)
 
-    def _rewind(self, count: int) -> int:
-        self._shelf.rewind(count)
-        return super()._rewind(count)
+    def _truncate(self, count: int) -> int:
+        self._media_log.truncate(count)
+        return super()._truncate(count)
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
         for key, (kind, payload) in media.items():
-            self._shelf.add(len(self._rows) - 1, self._rows[-1], payload, key=key, kind=kind)
+            self._media_log.add(len(self._rows) - 1, self._rows[-1], payload, key=key, kind=kind)
         super()._append(first, media)
 
     def _render(self) -> bytes:
         title = self._folder.root.name if self._title is None else self._title
-        return document([self._columns], [[self._shelf]], title, self._x, self._keys, self._goals)
+        media_logs = [[self._media_log]]
+        return render_page([self._columns], media_logs, title, self._x, self._keys, self._goals)

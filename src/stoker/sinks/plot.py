@@ -3,16 +3,14 @@
 import os
 
 from stoker.arguments import check_texts, file_name
-from stoker.engine.engine import Engine
-from stoker.extensions.outlets import Sink
 from stoker.messages import describe, warn
+from stoker.plotting.curves import panels, x_axis
+from stoker.plotting.figure import FORMATS, MAX_PANELS, format_of, render_figure
 from stoker.reporting.keys import KeysLike
-from stoker.sinks.drawing import Drawing
-from stoker.sinks.figure import FORMATS, MOST_PANELS, format_of, picture
-from stoker.sinks.panels import panels, x_axis
+from stoker.sinks.file_sink import ChartSink
 
 
-class Plot(Drawing):
+class Plot(ChartSink):
     """Draws the `keys` (all by default) to `out/filename`, with a panel for each quantity.
 
     `loss` and `val/loss` share a panel. The x axis is the key `x`: by default the epoch if there is
@@ -42,10 +40,7 @@ class Plot(Drawing):
         super().__init__(file_name(self, "filename", filename), keys)
         self._x, self._title, self._xlabel, self._ylabel = x, title, xlabel, ylabel
         self._warned = False
-
-    def _attach(self, engine: Engine, owner: Sink | None = None) -> None:
-        super()._attach(engine, owner)
-        # Loaded here, so that `import stoker` is quick and the first drawing is not charged for it.
+        # Imported now, so that the first drawing is not charged for it.
         import matplotlib.figure  # noqa: F401
 
     def _render(self) -> bytes | None:
@@ -53,8 +48,8 @@ class Plot(Drawing):
         drawn = panels([self._columns], x, self._keys)
         if not drawn:
             return None
-        if len(drawn) > MOST_PANELS and not self._warned:
+        if len(drawn) > MAX_PANELS and not self._warned:
             self._warned = True
-            warn(f"Plot draws only {MOST_PANELS} of {len(drawn)} panels. Pick some with keys=.")
+            warn(f"Plot draws only {MAX_PANELS} of {len(drawn)} panels. Pick some with keys=.")
         xlabel = x if self._xlabel is None else self._xlabel
-        return picture(drawn, self._format, self._title, xlabel, self._ylabel)
+        return render_figure(drawn, self._format, self._title, xlabel, self._ylabel)

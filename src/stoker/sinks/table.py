@@ -5,12 +5,12 @@ import sys
 from tqdm import tqdm
 from tqdm.utils import disp_len
 
-from stoker.extensions.outlets import Sink
-from stoker.extensions.rows import Row
+from stoker.log.formatting import POSITION_KEYS, cell_text, shown_keys
+from stoker.log.rows import Row
+from stoker.log.sink import Run, Sink
 from stoker.media import Media
 from stoker.messages import printable
-from stoker.reporting.keys import KeysLike, matches
-from stoker.sinks.cells import LEADING, cell_text, shown_keys
+from stoker.reporting.keys import Keys, KeysLike, matches
 
 _NUMBER_WIDTH = 9
 
@@ -25,8 +25,12 @@ class Table(Sink):
         1         45     0.2500
     """
 
+    media_types = ()
+    lightweight = True
+
     def __init__(self, keys: KeysLike = None) -> None:
-        super().__init__(keys)
+        self._keys = Keys(keys)
+        self.key_patterns = self._keys.patterns or ["*"]
         self._widths: dict[str, int] = {}
 
     def __call__(self, row: Row) -> None:
@@ -37,22 +41,24 @@ class Table(Sink):
             self._widen(cells)
             lines.append(self._line({key: printable(key) for key in self._widths}))
         lines.append(self._line(cells))
-        # Through tqdm, which lifts any bar of its own out of the way.
+        # Through tqdm, which keeps its progress bars below the table.
         tqdm.write("\n".join(lines), file=sys.stdout, nolock=True)
         sys.stdout.flush()
 
-    def _start(self, rows: list[Row], owns_files: bool) -> None:
+    def open(self, run: Run, rows: list[Row]) -> None:
         self._widths = {}
 
     def _widen(self, cells: dict[str, str]) -> None:
         for key, cell in cells.items():
-            least = max(disp_len(printable(key)), 0 if key in LEADING else _NUMBER_WIDTH)
+            least = max(disp_len(printable(key)), 0 if key in POSITION_KEYS else _NUMBER_WIDTH)
             self._widths[key] = max(self._widths.get(key, least), disp_len(cell))
-        self._widths = {key: self._widths[key] for key in sorted(self._widths, key=self._place)}
+        self._widths = {
+            key: self._widths[key] for key in sorted(self._widths, key=self._column_order)
+        }
 
-    def _place(self, key: str) -> int:
-        if key in LEADING:
-            return LEADING.index(key) - len(LEADING)
+    def _column_order(self, key: str) -> int:
+        if key in POSITION_KEYS:
+            return POSITION_KEYS.index(key) - len(POSITION_KEYS)
         if self._keys.patterns is None:
             return key == "elapsed_time"
         return [matches(key, pattern) for pattern in self._keys.patterns].index(True)

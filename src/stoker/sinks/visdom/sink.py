@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.arguments import check_texts
-from stoker.engine.engine import Engine
-from stoker.extensions.outlets import Sink
-from stoker.extensions.rows import Row
+from stoker.log.rows import Row
+from stoker.log.sink import Run, Sink
 from stoker.media import Histogram, Image, Text, Vector
 from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.sinks.visdom.courier import Courier
-from stoker.sinks.visdom.server import Server
+from stoker.sinks.visdom.client import Client
 from stoker.sinks.visdom.windows import Style, Windows
+from stoker.sinks.visdom.worker import BackgroundWorker
 
 
 class Visdom(Sink):
@@ -26,7 +25,8 @@ class Visdom(Sink):
         LogReport(to=[Visdom(keys=["loss", "val/loss"], win="loss", legend=["train", "val"])])
     """
 
-    _shows = (Image, Vector, Histogram, Text)
+    media_types = (Image, Vector, Histogram, Text)
+    lightweight = True
 
     def __init__(
         self,
@@ -42,80 +42,74 @@ class Visdom(Sink):
         *,
         keys: KeysLike = None,
     ) -> None:
-        super().__init__(keys)
+        self._keys = Keys(keys)
         check_texts(env=env, win=win, x=x, title=title, xlabel=xlabel, ylabel=ylabel)
-        self._server = Server(server, port, env or "main")
-        self._style = Style(win, x, title, xlabel, ylabel, _legend(legend, self._keys), "", "")
-        self._courier: Courier | None = None
-        self._windows = Windows(self._server, self._style, self._keys, [])
-        self._said: set[str] = set()
+        self._client = Client(server, port, env or "main")
+        names = _legend(legend, self._keys)
+        self._style = Style(win, x, title, xlabel, ylabel, names, prefix="", owner="")
+        renamed = list(names) if isinstance(names, dict) else []
+        self.key_patterns = (self._keys.patterns or ["*"]) + renamed
+        self._worker: BackgroundWorker | None = None
+        self._windows = Windows(self._client, self._style, self._keys, [])
+        self._warned: set[str] = set()
 
     def __call__(self, row: Row) -> None:
         self._windows.add(row)
-        self._running().nudge()
-        self._say_problems(has_ended=False)
+        self._started_worker().wake()
+        self._warn_of_problems(has_ended=False)
 
-    def _patterns(self) -> list[str]:
-        legend = self._style.legend
-        return [*super()._patterns(), *(legend if isinstance(legend, dict) else ())]
-
-    def _attach(self, engine: Engine) -> None:
+    def open(self, run: Run, rows: list[Row]) -> None:
         # The same in every process of a run, so that a resumed one knows its own lines.
-        marks = repr((engine.out, self._keys.patterns, self._style.win, self._style.legend))
+        marks = repr((run.out, self._keys.patterns, self._style.win, self._style.legend))
         self._style = self._style._replace(
-            prefix="" if engine.out is None else f"{engine.files.root.name}/",
+            prefix="" if run.out is None else f"{run.name}/",
             owner=f"stoker {hashlib.sha256(marks.encode()).hexdigest()[:12]}",
         )
-
-    def _start(self, rows: list[Row], owns_files: bool) -> None:
         self._windows.is_current = False
-        self._windows = Windows(self._server, self._style, self._keys, rows)
-        self._said.clear()
+        self._windows = Windows(self._client, self._style, self._keys, rows)
+        self._warned.clear()
         if rows:
-            self._running().nudge()
+            self._started_worker().wake()
 
-    def _flush(self) -> None:
-        if self._courier is None:
+    def flush(self) -> None:
+        if self._worker is None:
             return
         try:
-            self._courier.finish(lambda: self._server.answered_at)
-            self._say_problems(has_ended=True)
+            self._worker.finish(lambda: self._client.answered_at)
+            self._warn_of_problems(has_ended=True)
         finally:
-            self._courier = None
+            self._worker = None
             self._windows.release()
 
-    def _running(self) -> Courier:
-        if self._courier is None:
-            self._courier = Courier(self._deliver)
-        return self._courier
+    def _started_worker(self) -> BackgroundWorker:
+        if self._worker is None:
+            self._worker = BackgroundWorker(lambda: self._windows.sync())
+        return self._worker
 
-    def _deliver(self) -> None:
-        self._windows.deliver()
-
-    def _say_problems(self, has_ended: bool) -> None:
+    def _warn_of_problems(self, has_ended: bool) -> None:
         problems = self._windows.problems
         while problems:
-            self._say(problem := problems.pop(), problem)
-        if self._courier is not None and (failure := self._courier.failure) is not None:
+            self._warn_once(problem := problems.pop(), problem)
+        if self._worker is not None and (failure := self._worker.failure) is not None:
             outlook = (
                 "The run has ended, so its last rows may be missing there. The log has them."
                 if has_ended
                 else "The run goes on, and the server gets all rows once it answers."
             )
-            self._say(
+            self._warn_once(
                 "down",
-                f"cannot reach its server at {self._server.address}: {failure}. {outlook} A server "
+                f"cannot reach its server at {self._client.address}: {failure}. {outlook} A server "
                 "is started with: python -m visdom.server",
             )
 
-    def _say(self, topic: str, problem: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, topic: str, problem: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warn(f"the sink Visdom {problem}")
 
 
 def _legend(legend: Any, keys: Keys) -> dict[str, str] | list[str]:
-    """Names by key where the keys are known, and otherwise in the order of the lines."""
+    """The lines' names: a dict by key if the keys are known, or else a list in their order."""
     if legend is None:
         return {}
     given = legend.values() if isinstance(legend, Mapping) else legend

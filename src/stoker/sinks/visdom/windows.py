@@ -1,21 +1,21 @@
-"""Makes a server's windows show one run's rows, whatever they show now."""
+"""Keeps a server's windows in step with one run's rows."""
 
-import weakref
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from stoker.extensions.rows import Row
+from stoker.log.formatting import position_text
+from stoker.log.rows import Row
 from stoker.media import Media
+from stoker.plotting.columns import Columns
+from stoker.plotting.curves import Curve, panels, quantity, x_axis
 from stoker.reporting.keys import Keys
-from stoker.sinks.cells import moment_text
-from stoker.sinks.columns import Columns
-from stoker.sinks.panels import Curve, panels, quantity, x_axis
 from stoker.sinks.visdom import panes
-from stoker.sinks.visdom.server import Server
+from stoker.sinks.visdom.client import Client
 
-_MOST_WINDOWS = 48
+_MAX_WINDOWS = 48
 
-# Who is drawing each line in this process, by address, environment, window and name.
-_drawers: "weakref.WeakValueDictionary[tuple[str, ...], Windows]" = weakref.WeakValueDictionary()
+# Which sink of this process draws each line, by address, environment, window and name.
+_line_owners: "WeakValueDictionary[tuple[str, ...], Windows]" = WeakValueDictionary()
 
 
 class Style(NamedTuple):
@@ -26,22 +26,22 @@ class Style(NamedTuple):
     ylabel: str | None
     legend: dict[str, str] | list[str]
     prefix: str
-    """Of the names of windows, so that runs in one environment do not draw over each other."""
+    """Starts each window's name, so that runs in one environment do not draw over each other."""
     owner: str
     """Marks the sink's own lines."""
 
 
 class Windows:
-    """The loop calls `add`, and another thread `deliver`.
+    """The loop calls `add`, and another thread `sync`.
 
-    Lines are compared with the server's and sent whole, never appended. So no answer that was lost,
-    no restart and no resume can double a point or leave one out.
+    Lines are compared with the server's and sent whole, never appended. So a lost answer, a restart
+    or a resume cannot double a point or leave one out.
     """
 
-    def __init__(self, server: Server, style: Style, keys: Keys, rows: list[Row]) -> None:
-        self._server, self._style, self._keys = server, style, keys
+    def __init__(self, client: Client, style: Style, keys: Keys, rows: list[Row]) -> None:
+        self._client, self._style, self._keys = client, style, keys
         self._rows, self._columns = list(rows), Columns()
-        self._media: dict[str, tuple[Media, str]] = {}  # The latest of each key, and its moment.
+        self._media: dict[str, tuple[Media, str]] = {}  # Each key's latest, and its caption.
         self._sent_media: dict[str, tuple[Media, str]] = {}
         self._sent_layouts: dict[str, object] = {}
         self.problems: set[str] = set()
@@ -52,23 +52,23 @@ class Windows:
         self._rows.append({key: row[key] for key in row if key not in media} if media else row)
         for key in media:
             if key in self._keys:
-                self._media[key] = row[key], moment_text(row)
+                self._media[key] = row[key], position_text(row)
 
     def release(self) -> None:
-        for line, drawer in list(_drawers.items()):
-            if drawer is self:
-                _drawers.pop(line, None)
+        for line, owner in list(_line_owners.items()):
+            if owner is self:
+                _line_owners.pop(line, None)
 
-    def deliver(self) -> None:
-        with self._server.lock:
+    def sync(self) -> None:
+        with self._client.lock:
             try:
-                self._deliver_lines()
-                self._deliver_media()
+                self._sync_lines()
+                self._sync_media()
             except Exception:
-                self._sent_media = {}  # It may come back with older ones.
+                self._sent_media = {}  # A restarted server may show older ones.
                 raise
 
-    def _deliver_lines(self) -> None:
+    def _sync_lines(self) -> None:
         style = self._style
         self._columns.extend(self._rows[self._columns.length :])
         try:
@@ -101,10 +101,9 @@ class Windows:
         for curve in curves:
             name = names.get(curve.key, curve.key)
             trace = panes.trace(curve, name, self._style.owner)
-            drawer = _drawers.setdefault(
-                (self._server.address, self._server.env, window, name), self
-            )
-            if trace["name"] in traces or (drawer is not self and drawer.is_current):
+            line = self._client.address, self._client.env, window, name
+            owner = _line_owners.setdefault(line, self)
+            if trace["name"] in traces or (owner is not self and owner.is_current):
                 self.problems.add(
                     f"draws {name!r} over another line of that name, in the window {window!r}. "
                     "Give one of them another name with legend=, or another window with win=."
@@ -113,7 +112,7 @@ class Windows:
         return traces
 
     def _draw(self, window: str, title: str, layout: object, traces: dict[str, Any]) -> None:
-        shown = {trace.get("name"): trace for trace in self._server.traces(window)}
+        shown = {trace.get("name"): trace for trace in self._client.traces(window)}
         changed = [
             trace
             for name, trace in traces.items()
@@ -125,16 +124,16 @@ class Windows:
             return
         if len(others) == len(stale):
             if changed or stale or self._sent_layouts.get(window) != layout:
-                self._server.replace(window, title, list(traces.values()), layout)
+                self._client.replace(window, title, list(traces.values()), layout)
                 self._sent_layouts[window] = layout
             return
         # Line by line, which leaves alone what another process writes meanwhile.
         for trace in changed:
-            self._server.put_trace(window, trace)
+            self._client.put_trace(window, trace)
         for trace in stale:
-            self._server.delete_trace(window, trace["name"])
+            self._client.delete_trace(window, trace["name"])
 
-    def _deliver_media(self) -> None:
+    def _sync_media(self) -> None:
         style, latest = self._style, dict(self._media)
         for key in self._limited(list(latest)):
             is_alone = self._keys.patterns == [key]
@@ -144,7 +143,7 @@ class Windows:
                 window = style.win if is_alone else f"{style.win}/{key}"
             if key in map(quantity, self._columns.keys) and style.win is None:
                 window += "/media"  # The plain name is taken by lines.
-            if self._server.has(window) and self._sent_media.get(key) is latest[key]:
+            if self._client.has(window) and self._sent_media.get(key) is latest[key]:
                 continue
             try:
                 data, layout = panes.media_pane(latest[key][0], title, latest[key][1])
@@ -152,12 +151,10 @@ class Windows:
                 self.problems.add(f"cannot show {key!r}: {error}.")
                 continue
             if self.is_current:
-                self._server.replace(window, title, data, layout)
+                self._client.replace(window, title, data, layout)
                 self._sent_media[key] = latest[key]
 
     def _limited(self, names: list[str]) -> list[str]:
-        if len(names) > _MOST_WINDOWS:
-            self.problems.add(
-                f"shows only {_MOST_WINDOWS} windows of a kind. Pick some with keys=."
-            )
-        return names[:_MOST_WINDOWS]
+        if len(names) > _MAX_WINDOWS:
+            self.problems.add(f"shows only {_MAX_WINDOWS} windows of a kind. Pick some with keys=.")
+        return names[:_MAX_WINDOWS]

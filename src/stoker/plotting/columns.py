@@ -3,11 +3,12 @@
 import math
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.extensions.rows import COUNTERS, Row
+from stoker.log.rows import COUNTERS, Row
 from stoker.reporting.keys import Keys
 
 Numbers = NDArray[np.float64]
@@ -15,11 +16,11 @@ Numbers = NDArray[np.float64]
 ROW = "row"
 """The x axis of a log that has no counter."""
 
-NUMBER = (float, int)
+NUMBER_TYPES = (float, int)
 
 
 class Columns:
-    """Takes rows as they come, so that each is read once however often the log is drawn."""
+    """Grows by rows, so that each row is converted once, however often the log is drawn."""
 
     def __init__(self, rows: Iterable[Row] = (), name: str = "") -> None:
         self.name, self.length = name, 0
@@ -30,10 +31,10 @@ class Columns:
         keys = self.keys
         for row in rows:
             for key, value in row.items():
-                if isinstance(value, NUMBER):
-                    numbers, values = keys.get(key) or keys.setdefault(
-                        key, (array("q"), array("d"))
-                    )
+                if isinstance(value, NUMBER_TYPES):
+                    if key not in keys:
+                        keys[key] = array("q"), array("d")
+                    numbers, values = keys[key]
                     numbers.append(self.length)
                     values.append(value if type(value) is float else as_float(value))
             self.length += 1
@@ -59,8 +60,8 @@ class Columns:
         return x[placed], np.array(values)[placed]
 
 
-def natural_x(logs: Sequence[Columns]) -> str:
-    """`epoch` if there is a row per epoch, otherwise `iteration`, or what else all logs count."""
+def default_x(logs: Sequence[Columns]) -> str:
+    """`epoch` if there is a row per epoch, and otherwise the first counter that all logs have."""
     if all(map(_has_a_row_per_epoch, logs)):
         return "epoch"
     counters = ("iteration", "step", "global_step", "epoch", ROW)
@@ -79,10 +80,18 @@ def as_float(number: float) -> float:
         return math.inf if number > 0 else -math.inf
 
 
+def json_numbers(numbers: NDArray[Any]) -> list[Any]:
+    """None stands for a non-finite number. Whole numbers become ints, which are shorter."""
+    is_finite = np.isfinite(numbers)
+    if is_finite.all() and not (numbers % 1).any() and abs(numbers).max(initial=0) < 1e15:
+        return list(numbers.astype(np.int64).tolist())
+    return list(np.where(is_finite, numbers, None).tolist())  # type: ignore[call-overload]
+
+
 def _has_a_row_per_epoch(log: Columns) -> bool:
     epochs = log.by_row("epoch")
     if not np.isfinite(epochs).all():
         return False
     iterations = log.by_row("iteration")
-    steps, same_moment = np.diff(epochs), iterations[1:] == iterations[:-1]
-    return bool(((steps == 1) | ((steps == 0) & same_moment)).all())
+    steps, same_iteration = np.diff(epochs), iterations[1:] == iterations[:-1]
+    return bool(((steps == 1) | ((steps == 0) & same_iteration)).all())

@@ -1,4 +1,4 @@
-"""Puts curves, media and the code that shows them into one file."""
+"""Builds the page: one HTML file with the curves, the media and the code that shows them."""
 
 import html
 import json
@@ -9,42 +9,41 @@ from typing import Any
 
 import numpy as np
 
+from stoker.log.formatting import utf8
+from stoker.log.media_log import MediaLog
 from stoker.messages import number_text, printable
+from stoker.plotting.columns import Columns, json_numbers
+from stoker.plotting.curves import Curve, downsample, panels, x_axis
+from stoker.plotting.goals import Goals
+from stoker.plotting.page.slides import slides
+from stoker.plotting.progress import progress_text
 from stoker.reporting.keys import Keys
-from stoker.sinks.best import Goals
-from stoker.sinks.cells import utf8
-from stoker.sinks.columns import Columns, Numbers
-from stoker.sinks.page.frames import slides
-from stoker.sinks.panels import Curve, panels, x_axis
-from stoker.sinks.progress import progress_text
-from stoker.sinks.shelf import Shelf
-from stoker.sinks.thinning import kept_points
 
 FORMATS = ("html", "htm")
 
-_POINTS_IN_ALL, _MOST_POINTS, _LEAST_POINTS = 80_000, 8000, 50
+_TOTAL_POINTS, _MAX_POINTS, _MIN_POINTS = 80_000, 8000, 50
 
 
-def document(
+def render_page(
     logs: Sequence[Columns],
-    shelves: Sequence[Sequence[Shelf]],
+    media_logs: Sequence[Sequence[MediaLog]],
     title: str,
     x: str | None,
     keys: Keys,
     goals: Goals,
 ) -> bytes:
-    """The page of these logs, each of which has its shelves of media."""
+    """The page of several runs. `logs` and `media_logs` have one item for each run."""
     x = x_axis(logs, x)
     grouped = panels(logs, x, keys)
-    most = _points_each([len(curve.y) for curves in grouped.values() for curve in curves])
+    limit = _points_per_curve([len(curve.y) for curves in grouped.values() for curve in curves])
     data = {
         "x": x,
         "runs": [{"name": log.name, "progress": progress_text(log)} for log in logs],
         "panels": [
-            {"name": name, "curves": [_series(curve, x, goals, most) for curve in curves]}
+            {"name": name, "curves": [_series(curve, x, goals, limit) for curve in curves]}
             for name, curves in grouped.items()
         ],
-        "slides": list(slides(logs, shelves, keys)),
+        "slides": list(slides(logs, media_logs, keys)),
     }
     page = Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),
@@ -62,20 +61,20 @@ def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _points_each(lengths: list[int]) -> int:
-    """How many a curve may keep. What the short ones leave goes to the long ones."""
-    left = _POINTS_IN_ALL
+def _points_per_curve(lengths: list[int]) -> int:
+    """How many points a curve may keep. Long curves get the share that short ones do not use."""
+    left = _TOTAL_POINTS
     for index, length in enumerate(sorted(lengths)):
         if length > (share := left // (len(lengths) - index)):
-            return max(min(share, _MOST_POINTS), _LEAST_POINTS)
+            return max(min(share, _MAX_POINTS), _MIN_POINTS)
         left -= length
-    return _MOST_POINTS
+    return _MAX_POINTS
 
 
-def _series(curve: Curve, x: str, goals: Goals, most: int) -> dict[str, Any]:
+def _series(curve: Curve, x: str, goals: Goals, limit: int) -> dict[str, Any]:
     order = np.argsort(curve.x, kind="stable")
     at, y = curve.x[order], curve.y[order]
-    kept = kept_points(y, most)
+    kept = downsample(y, limit)
     series = {
         "label": curve.label,
         "colour": curve.colour,
@@ -83,8 +82,8 @@ def _series(curve: Curve, x: str, goals: Goals, most: int) -> dict[str, Any]:
         "last": number_text(curve.y[-1]),
         "best": goals.best(curve, x),
         "spacing": min(float(at[-1]) - float(at[0]), 1e300) / max(len(at) - 1, 1),
-        "x": _listed(at[kept]),
-        "y": _listed(y[kept]),
+        "x": json_numbers(at[kept]),
+        "y": json_numbers(y[kept]),
     }
     if len(kept) < len(y):
         # The kept points are extremes, so smoothing needs the means of the rows up to each.
@@ -92,12 +91,5 @@ def _series(curve: Curve, x: str, goals: Goals, most: int) -> dict[str, Any]:
         counts = np.add.reduceat(is_finite.astype(int), starts)
         with np.errstate(all="ignore"):
             means = np.add.reduceat(np.where(is_finite, y, 0), starts) / counts
-        series |= {"counts": counts.tolist(), "means": _listed(means)}
+        series |= {"counts": counts.tolist(), "means": json_numbers(means)}
     return series
-
-
-def _listed(numbers: Numbers) -> list[Any]:
-    is_finite = np.isfinite(numbers)
-    if is_finite.all() and not (numbers % 1).any() and abs(numbers).max() < 1e15:
-        return list(numbers.astype(np.int64).tolist())
-    return list(np.where(is_finite, numbers, None).tolist())  # type: ignore[call-overload]

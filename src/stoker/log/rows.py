@@ -5,9 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from stoker.messages import describe
 
 Row = dict[str, Any]
@@ -23,15 +20,16 @@ def plain_row(row: Mapping[Any, Any]) -> Row:
 
 
 def encode(row: Row) -> bytes:
+    """Strict JSON, with NaN and the infinities as strings."""
     try:
         text = _strict(row)
     except ValueError:
-        text = _strict(_spelled(row))
+        text = _strict(_quote_non_finite(row))
     return text.encode()
 
 
 def _plain(key: object, value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if hasattr(value, "tolist"):  # A tensor or a NumPy value, told without importing torch.
         value = value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
@@ -45,11 +43,11 @@ def _plain(key: object, value: Any) -> Any:
     )
 
 
-def _spelled(value: Any) -> Any:
+def _quote_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _spelled(item) for key, item in value.items()}
+        return {key: _quote_non_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_spelled(item) for item in value]
+        return [_quote_non_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value

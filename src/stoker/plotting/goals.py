@@ -1,14 +1,14 @@
-"""Finds the best value of a curve, where it can be told which way is better."""
+"""Decides whether a key is minimized or maximized, and finds the best value of its curve."""
 
 import re
 
 import numpy as np
 
 from stoker.messages import describe, number_text
+from stoker.plotting.curves import Curve, quantity
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.sinks.panels import Curve, quantity
 
-# Whole words of a key's last part. The first pattern that finds one decides.
+# Matched against whole words of a key's last part. The first match decides.
 _GOALS = [
     (["min", "max"], r"scale|weight|std"),
     (["min"], r"loss(es)?|cost|err(or)?|perplexity|ppl|nll|cross ?entropy|r?mse|map?e|[wc]er|fid"),
@@ -18,7 +18,7 @@ _GOALS = [
 
 
 class Goals:
-    """Which way each key should go: as the user says, or else as its name suggests."""
+    """Whether lower or higher is better for each key: as the user says, or as its name suggests."""
 
     def __init__(self, minimize: KeysLike = None, maximize: KeysLike = None) -> None:
         self._minimize, self._maximize = _keys("minimize", minimize), _keys("maximize", maximize)
@@ -41,7 +41,7 @@ class Goals:
             goals, parts = [], [f"always {number_text(values[0])}"]
         for goal in goals:
             at = finite[values.argmin() if goal == "min" else values.argmax()]
-            parts.append(f"{goal} {number_text(curve.y[at])} at {x} {position_text(curve.x[at])}")
+            parts.append(f"{goal} {number_text(curve.y[at])} at {x} {coordinate_text(curve.x[at])}")
         if len(finite) < len(curve.y):
             parts.append(f"{len(curve.y) - len(finite)} not finite")
         return ", ".join(parts)
@@ -56,5 +56,5 @@ def _keys(argument: str, keys: KeysLike) -> Keys:
         ) from None
 
 
-def position_text(at: float) -> str:
+def coordinate_text(at: float) -> str:
     return str(int(at)) if float(at).is_integer() and abs(at) < 1e15 else number_text(at)

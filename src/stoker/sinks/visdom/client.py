@@ -1,4 +1,4 @@
-"""A Visdom server's address, and the routes that versions 0.2 and 0.3 share."""
+"""An HTTP client for the routes that Visdom 0.2 and 0.3 share."""
 
 import http.client
 import json
@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import Any
 from urllib.parse import urlsplit
 
+from stoker.log.formatting import utf8
 from stoker.messages import describe
-from stoker.sinks.cells import utf8
 
 _DEFAULT_PORT = 8097
 _TIMEOUT_SECONDS = 10.0
@@ -18,11 +18,11 @@ _TIMEOUT_SECONDS = 10.0
 _locks: dict[str, threading.Lock] = {}
 
 
-class _Refusal(ConnectionError):
-    pass
+class _HTTPError(ConnectionError):
+    """The server answered with another status than 200."""
 
 
-class Server:
+class Client:
     def __init__(self, server: str, port: int | None, env: str) -> None:
         advice = 'Write server="http://localhost", port=8097.'
         try:
@@ -53,7 +53,7 @@ class Server:
     def has(self, window: str) -> bool:
         try:
             answer = self._post("win_exists", win=window)
-        except _Refusal:
+        except _HTTPError:
             # With its default base_url, `start_server` puts a second slash before each route.
             self._slash = "//" if self._slash == "/" else "/"
             answer = self._post("win_exists", win=window)
@@ -87,6 +87,6 @@ class Server:
             answer = response.read().decode(errors="replace")
         if response.status != 200:
             hint = ", as one that wants a login does" if response.status in (400, 401) else ""
-            raise _Refusal(f"it answered {response.status} {response.reason}{hint}")
+            raise _HTTPError(f"it answered {response.status} {response.reason}{hint}")
         self.answered_at = time.monotonic()
         return answer

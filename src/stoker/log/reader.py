@@ -1,21 +1,24 @@
-"""Reads a log back: Stoker's own, Chainer's, or that of pytorch-pfn-extras."""
+"""Finds and reads a log: Stoker's own, Chainer's, or that of pytorch-pfn-extras."""
 
 import codecs
 import io
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from stoker.extensions.log_search import find_log
-from stoker.extensions.rows import Row
-from stoker.messages import describe
+from stoker.log.rows import Row
+from stoker.messages import describe, suggestion
 
-_MOST_BYTES = 1 << 30
+_USUAL = ("log", "log.jsonl", "log.json")
+_LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml)?", re.IGNORECASE)
+_OTHER_SUFFIXES = (".csv", ".txt", ".png", ".svg", ".pdf", ".html", ".pt", ".log")
+_MAX_BYTES = 1 << 30
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _EXPECTED = "A log is a JSON array of objects, or has a JSON object on each line."
 _ONE_OBJECT = f"it holds one JSON object. {_EXPECTED}"
-_MARKS_OF_A_ROW = {"epoch", "iteration", "step", "global_step"}
+_COUNTER_KEYS = {"epoch", "iteration", "step", "global_step"}
 
 
 def read_log(path: str | os.PathLike[str]) -> list[Row]:
@@ -25,7 +28,7 @@ def read_log(path: str | os.PathLike[str]) -> list[Row]:
 
         pandas.DataFrame(read_log("runs/digits"))
 
-    Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is none or is
+    Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is not a log or is
     larger than 1 GiB.
     """
     file = find_log(path)
@@ -41,10 +44,46 @@ def read_log(path: str | os.PathLike[str]) -> list[Row]:
         raise ValueError(f"{file} cannot be read as a log: {error}") from None
 
 
+def find_log(path: str | os.PathLike[str]) -> Path:
+    """The log that a path means: the file itself, or the one in a run's folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"read_log takes the path of a run's folder or log file, not {describe(path)}. For an "
+            "engine, write read_log(trainer.out)."
+        )
+    path = Path(path).expanduser()
+    if not path.exists():
+        near = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise FileNotFoundError(f"{path} does not exist.{suggestion(str(path), near)}")
+    if not path.is_dir():
+        return path
+    for name in _USUAL:
+        if (path / name).is_file():
+            return path / name
+    found = logs_in(path)
+    # Settings are often kept beside a log, as in args.json.
+    found = [log for log in found if "log" in log.stem.lower() or log.suffix == ".jsonl"] or found
+    # Of the files of a template such as "log_{epoch}", the largest has all rows.
+    if len({re.sub(r"[\d.]+", "0", log.name) for log in found}) == 1:
+        return max(found, key=lambda log: log.stat().st_size)
+    if found:
+        names = [log.name for log in found[:8]]
+        raise ValueError(f"{path} holds several logs, {names}. Name one, such as {found[0]}.")
+    runs = sorted(log.parent for name in _USUAL for log in path.glob(f"*/{name}"))
+    advice = f"It holds runs: name one, such as {runs[0]}." if runs else "Name the log's file."
+    raise FileNotFoundError(f"{path} holds no file called log, log.jsonl or the like. {advice}")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    """The files in the folder that are named like logs."""
+    likely = (path for path in folder.iterdir() if _LIKELY.fullmatch(path.name))
+    return sorted(path for path in likely if path.suffix not in _OTHER_SUFFIXES and path.is_file())
+
+
 def _rows(file: Path) -> list[Row]:
     if not file.is_file():
         raise ValueError("it is not a regular file.")
-    if (size := file.stat().st_size) > _MOST_BYTES:
+    if (size := file.stat().st_size) > _MAX_BYTES:
         raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is 1 GiB.")
     content = file.read_bytes()
     # Incremental, because a line may be torn inside a character. A crash may leave zeros.
@@ -58,7 +97,7 @@ def _rows(file: Path) -> list[Row]:
             rows = _array(text)
         case "{":
             rows = _lines(text)
-            if file.suffix == ".json" and len(rows) == 1 and not rows[0].keys() & _MARKS_OF_A_ROW:
+            if file.suffix == ".json" and len(rows) == 1 and not rows[0].keys() & _COUNTER_KEYS:
                 raise ValueError(_ONE_OBJECT)  # Settings, as in args.json.
         case "-" if text.lstrip().startswith("- "):
             rows = _yaml(text)
@@ -71,17 +110,17 @@ def _rows(file: Path) -> list[Row]:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise ValueError(f"row {number} is {describe(row)}. {_EXPECTED}")
-    has_words = any(f'"{word}"' in text for word in _NON_FINITE)
-    return [_restored(row) for row in rows] if has_words else list(rows)
+    has_non_finite = any(f'"{word}"' in text for word in _NON_FINITE)
+    return [_parse_non_finite(row) for row in rows] if has_non_finite else list(rows)
 
 
 def _array(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        if _is_cut_short(error):
+        if _is_truncated(error):
             raise ValueError(f"its array is cut short, at line {error.lineno}.") from None
-        raise ValueError(_fault(error, error.lineno)) from None
+        raise ValueError(_syntax_error(error, error.lineno)) from None
 
 
 def _lines(text: str) -> list[Any]:
@@ -91,12 +130,12 @@ def _lines(text: str) -> list[Any]:
             if line.strip():
                 rows.append(json.loads(line))
         except json.JSONDecodeError as error:
-            is_torn = line.lstrip().startswith("{") and _is_cut_short(error)
+            is_torn = line.lstrip().startswith("{") and _is_truncated(error)
             if is_torn and number == len(lines):
                 break
             if is_torn and not rows and line.strip() == "{":
                 raise ValueError(_ONE_OBJECT) from None
-            raise ValueError(_fault(error, number)) from None
+            raise ValueError(_syntax_error(error, number)) from None
     return rows
 
 
@@ -112,24 +151,25 @@ def _yaml(text: str) -> Any:
     return [{str(k): v for k, v in row.items()} if isinstance(row, dict) else row for row in rows]
 
 
-def _is_cut_short(error: json.JSONDecodeError) -> bool:
-    """Whether the text may be the beginning of good JSON."""
+def _is_truncated(error: json.JSONDecodeError) -> bool:
+    """Whether the text may be valid JSON that lacks its end."""
     rest = error.doc[error.pos :]
     is_last_word = not any(mark in rest for mark in ",}]")
     return error.msg.startswith("Unterminated") or (is_last_word and error.msg != "Extra data")
 
 
-def _fault(error: json.JSONDecodeError, line: int) -> str:
+def _syntax_error(error: json.JSONDecodeError, line: int) -> str:
     near = error.doc[error.pos : error.pos + 30].partition("\n")[0]
     found = f"at {near!r}" if near else "where it ends"
     return f"line {line} is not JSON, {found} ({error.msg}). {_EXPECTED}"
 
 
-def _restored(value: Any) -> Any:
+def _parse_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            key: item if type(item) is float else _restored(item) for key, item in value.items()
+            key: item if type(item) is float else _parse_non_finite(item)
+            for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_restored(item) for item in value]
+        return [_parse_non_finite(item) for item in value]
     return float(value) if isinstance(value, str) and value in _NON_FINITE else value

@@ -1,29 +1,29 @@
 """Draws panels of curves with matplotlib."""
 
+import contextlib
 import io
 import itertools
 import math
 import os
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stoker.messages import printable
-from stoker.sinks.lettering import fonts_for
-from stoker.sinks.panels import Curve
-from stoker.sinks.thinning import kept_points
+from stoker.plotting.curves import Curve, downsample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
-MOST_PANELS = 24
+MAX_PANELS = 24
 
-_MOST_IN_LEGEND, _LONGEST_LABEL = 10, 50
-_MOST_MARKERS, _MOST_POINTS = 60, 1000
+_MAX_IN_LEGEND, _LONGEST_LABEL = 10, 50
+_MAX_MARKERS, _MAX_POINTS = 60, 1000
 _LARGEST = 1e300  # Beyond it, the arithmetic of the ticks overflows.
 _DASHES = ("-", "--", ":", "-.")
 
@@ -32,23 +32,23 @@ def format_of(name: str | os.PathLike[str]) -> str:
     return PurePath(name).suffix[1:].lower()
 
 
-def picture(
+def render_figure(
     panels: dict[str, list[Curve]], format: str, title: str | None, xlabel: str, ylabel: str | None
 ) -> bytes:
-    """The first `MOST_PANELS` panels, as a file. Each one's y label is its name, unless given."""
+    """An image file of the first `MAX_PANELS` panels. `ylabel` defaults to each panel's name."""
     import matplotlib
     from matplotlib.figure import Figure  # Not pyplot, which would pick a backend for the user.
 
-    drawn = dict(itertools.islice(panels.items(), MOST_PANELS))
+    drawn = dict(itertools.islice(panels.items(), MAX_PANELS))
     labels = [curve.label for curves in drawn.values() for curve in curves]
     text = "".join([title or "", xlabel, ylabel or "", *labels])
     foreign = frozenset(c for c in text if not c.isascii() and c.isprintable())
-    families, missing = fonts_for(foreign, tuple(matplotlib.rcParams["font.family"]))
+    families, missing = _fonts_for(foreign, tuple(matplotlib.rcParams["font.family"]))
     viewer_has_fonts = format == "svg" and matplotlib.rcParams["svg.fonttype"] == "none"
     # A code point tells two keys apart, where empty boxes would not.
     escapes = {} if viewer_has_fonts else {ord(c): ascii(c)[1:-1] for c in missing}
 
-    def lettered(text: str) -> str:
+    def escaped(text: str) -> str:
         return "\n".join(map(printable, text.split("\n"))).translate(escapes)
 
     # Keys are the user's text: a $ in one starts no formula.
@@ -60,16 +60,45 @@ def picture(
         figure = Figure(figsize=(max(4.4 * columns, 6), 3.4 * lines + 0.3), layout="constrained")
         for index, (name, curves) in enumerate(drawn.items()):
             axes = figure.add_subplot(lines, columns, index + 1)
-            _draw(axes, curves, lambda label: _shortened(lettered(printable(label))))
-            axes.set_xlabel(lettered(xlabel))
+            _draw(axes, curves, lambda label: _shortened(escaped(printable(label))))
+            axes.set_xlabel(escaped(xlabel))
             axes.set_ylabel(
-                _shortened(lettered(printable(name))) if ylabel is None else lettered(ylabel)
+                _shortened(escaped(printable(name))) if ylabel is None else escaped(ylabel)
             )
         if title:
-            figure.suptitle(lettered(title))
+            figure.suptitle(escaped(title))
         file = io.BytesIO()
         figure.savefig(file, format=format, dpi=110)
     return file.getvalue()
+
+
+@cache
+def _fonts_for(characters: frozenset[str], families: tuple[str, ...]) -> tuple[list[str], set[str]]:
+    """Font families that cover the characters, and the characters that no installed font has."""
+    from matplotlib import font_manager
+
+    def lacking(family: str, wanted: set[str]) -> set[str]:
+        with contextlib.suppress(OSError, RuntimeError, ValueError):  # Removed, or unreadable.
+            properties = font_manager.FontProperties(family=[family])
+            font = font_manager.get_font(
+                font_manager.findfont(properties, rebuild_if_missing=False)
+            )
+            return {character for character in wanted if not font.get_char_index(ord(character))}
+        return wanted
+
+    chosen, missing = list(families), set(characters)
+    for family in families:
+        missing = lacking(family, missing)
+    installed = {
+        font.name
+        for font in font_manager.fontManager.ttflist
+        if font.style == "normal" and font.weight in (400, "normal")
+    }
+    # The font "Last Resort" has a placeholder for every character, so it must not count.
+    for family in sorted(name for name in installed if not name.startswith("Last Resort")):
+        if missing and (left := lacking(family, missing)) != missing:
+            chosen, missing = [*chosen, family], left
+    return chosen, missing
 
 
 def _shortened(label: str) -> str:
@@ -77,7 +106,7 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
 
 
-def _short(tick: float) -> str:
+def _scientific(tick: float) -> str:
     return np.format_float_scientific(tick, 7, trim="-", exp_digits=1) if tick else "0"
 
 
@@ -86,7 +115,7 @@ def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> 
 
     lines = []
     for curve in curves:
-        kept = kept_points(curve.y, _MOST_POINTS)
+        kept = downsample(curve.y, _MAX_POINTS)
         is_drawn = np.isfinite(curve.y[kept])
         beside = np.pad(is_drawn, 1)
         is_alone = is_drawn & ~beside[:-2] & ~beside[2:]  # Between gaps, no line would show it.
@@ -96,14 +125,14 @@ def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> 
             color=f"C{curve.colour}",
             linestyle=_DASHES[curve.dash % len(_DASHES)],
             linewidth=1.4,
-            zorder=2 + (len(kept) <= _MOST_MARKERS),  # Validation is not lost under training.
-            marker="." if len(kept) <= _MOST_MARKERS or is_alone.any() else "",
-            markevery=None if len(kept) <= _MOST_MARKERS else is_alone.tolist(),
+            zorder=2 + (len(kept) <= _MAX_MARKERS),  # Short curves, like validation, on top.
+            marker="." if len(kept) <= _MAX_MARKERS or is_alone.any() else "",
+            markevery=None if len(kept) <= _MAX_MARKERS else is_alone.tolist(),
         )
-    labels = [label_of(curve.label) for curve in curves[:_MOST_IN_LEGEND]]
+    labels = [label_of(curve.label) for curve in curves[:_MAX_IN_LEGEND]]
     # Above the panel, where it hides no curve.
     axes.legend(
-        lines[:_MOST_IN_LEGEND],
+        lines[:_MAX_IN_LEGEND],
         labels,
         loc="lower left",
         bbox_to_anchor=(0, 1),
@@ -117,7 +146,9 @@ def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> 
         axes.xaxis.set_major_locator(
             MaxNLocator("auto" if is_short else 5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
         )
-    # In full, since a common factor would be written where the legend is.
-    axes.yaxis.set_major_formatter(lambda y, _: f"{y:.9g}" if 1e-4 <= abs(y) < 1e6 else _short(y))
+    # Ticks in full, since matplotlib would write a common factor where the legend is.
+    axes.yaxis.set_major_formatter(
+        lambda y, _: f"{y:.9g}" if 1e-4 <= abs(y) < 1e6 else _scientific(y)
+    )
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,11 +1,15 @@
-"""Sorts the numbers of logs into curves, and curves into panels."""
+"""Groups the numbers of logs into curves and panels, and shortens long curves."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stoker.messages import suggestion
+from stoker.plotting.columns import Columns, Numbers, default_x, is_wanted
 from stoker.reporting.keys import Keys
-from stoker.sinks.columns import Columns, Numbers, is_wanted, natural_x
 
 
 class Curve(NamedTuple):
@@ -24,7 +28,7 @@ def quantity(key: str) -> str:
 
 
 def x_axis(logs: Sequence[Columns], x: str | None) -> str:
-    """The key that the user named, which each log must have, or the natural one."""
+    """The key that the user named, which each log must have, or else the default."""
     logs = [log for log in logs if log.length]
     for log in logs:
         if x and not log.has(x):
@@ -32,7 +36,7 @@ def x_axis(logs: Sequence[Columns], x: str | None) -> str:
             raise ValueError(
                 f"x is {x!r}, but {rows} have {list(log.keys)}.{suggestion(x, log.keys)}"
             )
-    return x or natural_x(logs)
+    return x or default_x(logs)
 
 
 def panels(logs: Sequence[Columns], x: str, keys: Keys) -> dict[str, list[Curve]]:
@@ -62,3 +66,27 @@ def panels(logs: Sequence[Columns], x: str, keys: Keys) -> dict[str, list[Curve]
                 curve = Curve(key, f"{log.name}: {key}", run, dash, at, y)
             grouped.setdefault(name, []).append(curve)
     return grouped
+
+
+def downsample(y: Numbers, limit: int) -> NDArray[np.intp]:
+    """The indices to keep: both ends, and the minimum, maximum and one gap of each bucket.
+
+    >>> downsample(np.array([0.0, 1, 9, 1, 1, 1, -5, 1, 1, 2]), 4).tolist()
+    [0, 2, 6, 9]
+    """
+    if len(y) <= limit:
+        return np.arange(len(y))
+    is_gap = ~np.isfinite(y)
+    buckets = max((limit - 2) // (3 if is_gap.any() else 2), 1)
+    width = math.ceil(len(y) / buckets)
+    starts = np.arange(0, len(y), width)
+
+    def in_buckets(values: NDArray[np.generic], filling: float) -> NDArray[np.generic]:
+        filled = np.pad(values, (0, -len(y) % width), constant_values=filling)
+        return filled.reshape(-1, width)
+
+    lowest = in_buckets(np.where(is_gap, math.inf, y), math.inf).argmin(1)
+    highest = in_buckets(np.where(is_gap, -math.inf, y), -math.inf).argmax(1)
+    gaps = starts + in_buckets(is_gap, False).argmax(1)
+    ends = np.array([0, len(y) - 1])
+    return np.unique(np.concatenate([ends, starts + lowest, starts + highest, gaps[is_gap[gaps]]]))

@@ -1,11 +1,61 @@
 """Keeps the log's file in step with its rows, at a cost that is linear in their number."""
 
 import os
+import re
+from pathlib import Path, PurePath
+from string import Formatter
 
-from stoker.extensions.budget import Budget
-from stoker.extensions.log_name import LogName
-from stoker.extensions.rows import Row, encode
+from stoker.log.budget import TimeBudget
+from stoker.log.rows import Row, encode
+from stoker.messages import describe
 from stoker.storage.folder import RunFolder
+
+_NUMBER = r" *[-+]?(?:\d[\d,_]*(?:\.\d+)?(?:e[-+]\d+)?|nan|inf) *"
+
+
+class LogName:
+    """The name of the log's file, which is a `str.format` template over the row."""
+
+    def __init__(self, template: str | os.PathLike[str]) -> None:
+        advice = 'Write a file name, with keys of the row in braces if you like: "log_{epoch}".'
+        if not isinstance(template, str | os.PathLike):
+            raise TypeError(f"log_name= is {describe(template)}. {advice} None writes no file.")
+        self.template = PurePath(template).as_posix()
+        try:
+            pieces = list(Formatter().parse(self.template))
+            counters = {"epoch": 1, "iteration": 1, "elapsed_time": 1.0}
+            for _, field, spec, _ in pieces:
+                if field is not None and (not field or field.isdigit()):
+                    raise ValueError("a field has no name")
+                if field in counters:
+                    format(counters[field], spec or "")
+        except ValueError as error:
+            raise ValueError(f"log_name= is {self.template!r}: {error}. {advice}") from None
+        self._pattern = re.compile(
+            "".join(re.escape(text) + (_NUMBER if field else "") for text, field, _, _ in pieces)
+        )
+        self._glob = "*/" * sum(text.count("/") for text, _, _, _ in pieces) + "*"
+        self.fixed = None if any(field for _, field, _, _ in pieces) else self.template.format()
+
+    def of(self, row: Row, previous: str | None) -> str:
+        """The name for a row. If the row lacks a key of the template, it is the `previous` name."""
+        if self.fixed is not None:
+            return self.fixed
+        try:
+            return self.template.format_map(row)
+        except KeyError as error:
+            if previous is not None:
+                return previous
+            raise ValueError(
+                f"log_name= is {self.template!r}, but the row has no {error}. It has {list(row)}."
+            ) from None
+
+    def found_in(self, folder: Path) -> list[str]:
+        """The files in the folder whose names fit the template."""
+        if self.fixed is not None:
+            return [self.fixed]
+        names = (path.relative_to(folder).as_posix() for path in folder.glob(self._glob))
+        return [n for n in names if self._pattern.fullmatch(n) and (folder / n).is_file()]
 
 
 class LogFile:
@@ -22,12 +72,12 @@ class LogFile:
         self._body = bytearray()  # The rows, encoded once, with separators between them.
         self._written: int | None = None  # How much of it the current file holds, if known.
         self._synced = True
-        self._budget = Budget(share=0.03, allowance=0.005)
+        self._budget = TimeBudget(share=0.03, allowance=0.005)
 
     def start(self, rows: list[Row], dropped: list[Row]) -> bool:
-        """Make the folder hold these rows alone. `dropped` are this run's own, taken back.
+        """Make the log's files hold only `rows`. `dropped` are rows that this run took back.
 
-        Returns whether the folder held the log of another run in place of this one's.
+        Returns whether another run's log was found under this one's name.
         """
         folder = self._folder
         names: list[str] = []

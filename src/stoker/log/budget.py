@@ -1,12 +1,12 @@
-"""Keeps work that is done over and over, like rewriting a file, to a share of the run's time."""
+"""Limits repeated work, such as rewriting a file, to a share of the run's time."""
 
 import time
 
 
-class Budget:
+class TimeBudget:
     """Time the work with `with budget:`, and skip it while `budget.spent` is true.
 
-    However the cost of one piece grows, the total stays linear in the length of the run.
+    The total stays linear in the length of the run, even if each repetition costs more.
     """
 
     def __init__(self, share: float, allowance: float = 0.0) -> None:

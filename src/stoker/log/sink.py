@@ -1,0 +1,69 @@
+"""The interface between a log and the places that its rows are sent to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.log.rows import Row
+from stoker.storage.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `Sink.open` is told about the run. `name` is the name of its folder, `out`."""
+
+    id: str | None
+    name: str | None
+    config: dict[str, Any] | None
+    out: Path | None
+    files: RunFolder
+    """`engine.files`, which writes atomically and moves another run's files aside."""
+    own_outputs: frozenset[str]
+    """The `output_name`s that this run wrote before. A file of any other name is not this run's."""
+
+
+class Sink:
+    """The base class of sinks. Only `__call__` is required, and `super().__init__()` is not.
+
+    >>> class Losses(Sink):
+    ...     def open(self, run, rows):
+    ...         self.losses = [row["loss"] for row in rows]
+    ...
+    ...     def __call__(self, row):
+    ...         self.losses.append(row["loss"])
+
+    `media_types` and `lightweight` describe one `__call__`. If a subclass overrides that method,
+    the log goes by their defaults unless the subclass declares them again.
+    """
+
+    output_name: str = ""
+    """The file or folder that it writes in the run's folder, if any. `engine.extend` claims it."""
+    key_patterns: Sequence[str] = ("*",)
+    """Names or glob patterns of the keys that it reads. One that no row has gets a warning."""
+    media_types: tuple[type, ...] | None = None
+    """The media that it shows, among those keys. None means all media, under any key."""
+    lightweight: bool = False
+    """Whether it changes no row and limits its own time, so rows need no copy and no timing."""
+    state_key: str = "sink"
+    """The name that its state is saved under. Sinks that share one are told apart by order."""
+
+    def open(self, run: Run, rows: list[Row]) -> None:
+        """Start or resume a run. `rows` is the log so far: drop any later ones that you hold."""
+
+    def __call__(self, row: Row) -> None:
+        """Take a new row, with the latest media of its window."""
+        raise NotImplementedError("a sink must define __call__(self, row)")
+
+    def flush(self) -> None:
+        """Write what is buffered. Called when the run pauses or ends."""
+
+    def close(self) -> None:
+        """Release what `open` acquired. Called once for each `open`, however the run ends."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `rows` cannot bring back, as plain data. Called whenever the log is saved."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. Called before `open`."""

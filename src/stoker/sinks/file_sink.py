@@ -1,0 +1,160 @@
+"""The base classes of the sinks that keep files in step with the log."""
+
+import time
+from typing import Any
+
+from stoker.log.budget import TimeBudget
+from stoker.log.rows import Row
+from stoker.log.sink import Run, Sink
+from stoker.media import Media
+from stoker.plotting.columns import Columns
+from stoker.reporting.keys import Keys, KeysLike
+
+_MIN_PAUSE, _MAX_PAUSE, _PAUSE_PER_SECOND = 0.5, 5.0, 50
+_BURST_SECONDS = 4.0
+
+_is_all_scalars = frozenset([float, int, str]).issuperset
+
+
+class FileSink(Sink):
+    """Writes a row at once if rows come slowly or it has media, and otherwise in batches.
+
+    A subclass defines `_append`, and `_truncate`. The latter serves a resume, an extended run that
+    takes its last row back, and the recovery from a write that failed half way.
+    """
+
+    media_types: tuple[type, ...] = ()
+    lightweight = True
+
+    def __init__(self, name: str, keys: KeysLike) -> None:
+        self.output_name, self._keys = name, Keys(keys)
+        self.key_patterns = self._keys.patterns or ["*"]
+        self._was_opened, self._next_write = False, 0.0
+
+    def open(self, run: Run, rows: list[Row]) -> None:
+        self._folder, self._rows, self._was_opened = run.files, list(rows), True
+        self._path = run.files.path(self.output_name)
+        self._owns_files = self.output_name in run.own_outputs
+        self._written: int | None = None  # How many rows the files hold, if that is known.
+        self._write_pending({})
+
+    def __call__(self, row: Row) -> None:
+        if not self._was_opened:
+            raise ValueError(
+                f"this {type(self).__name__} has no run to write into. Give it to LogReport(to=...)"
+                " itself, not inside a function."
+            )
+        if _is_all_scalars(map(type, row.values())):
+            self._rows.append(row)
+            if time.perf_counter() >= self._next_write:
+                self._update({})
+            return
+        self._rows.append({key: v for key, v in row.items() if not isinstance(v, Media)})
+        media, failure = {}, None
+        for key, value in row.items():
+            if isinstance(value, self.media_types) and key in self._keys:
+                try:
+                    media[key] = self._encode(value)
+                except Exception as error:  # The rest of the row is still written.
+                    failure = ValueError(f"{key!r} cannot be shown: {error}")
+        if media or time.perf_counter() >= self._next_write:
+            self._update(media)
+        if failure is not None:
+            raise failure
+
+    def flush(self) -> None:
+        self._write_pending({})
+
+    def state_dict(self) -> dict[str, Any]:
+        """It has no state, but its files are complete at each checkpoint."""
+        self._write_pending({})
+        return {}
+
+    def _update(self, media: dict[str, Any]) -> None:
+        """Called in the middle of the run, whenever a write is due."""
+        self._write_pending(media)
+
+    def _encode(self, value: Any) -> Any:
+        """Convert one of the `media_types` to the form that `_append` takes."""
+        raise NotImplementedError
+
+    def _set_aside(self) -> None:
+        """Move another run's files out of the way."""
+        self._folder.set_aside(self.output_name)
+
+    def _truncate(self, count: int) -> int:
+        """Keep at most the first `count` rows in the files. Returns how many they now hold.
+
+        By default that is none, and the next `_append` replaces the file.
+        """
+        self._folder.keep(self.output_name)
+        if not count:
+            self._path.unlink(missing_ok=True)
+        return 0
+
+    def _append(self, first: int, media: dict[str, Any]) -> None:
+        """Write the rows from index `first` on. The encoded `media` belong to the last one."""
+        raise NotImplementedError
+
+    def _write_pending(self, media: dict[str, Any]) -> None:
+        if not self._was_opened or self._written == len(self._rows):
+            return
+        began = time.perf_counter()
+        written, self._written = self._written, None
+        try:
+            if not self._owns_files:
+                self._set_aside()
+                self._owns_files = True
+            if written is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                written = self._truncate(len(self._rows) - bool(media))
+            if written < len(self._rows):
+                self._append(written, media)
+            self._written = len(self._rows)
+        finally:
+            # The pause grows with the cost of a write. Idle time pays for a short burst of writes.
+            now = time.perf_counter()
+            pause = min(max(_MIN_PAUSE, _PAUSE_PER_SECOND * (now - began)), _MAX_PAUSE)
+            self._next_write = max(min(self._next_write, now), now - _BURST_SECONDS) + pause
+
+
+class ChartSink(FileSink):
+    """Redraws the whole log when a run starts and ends, and between for at most 1% of its time."""
+
+    def __init__(self, name: str, keys: KeysLike) -> None:
+        super().__init__(name, keys)
+        self._is_stale, self._budget = False, TimeBudget(share=0.01)
+
+    def open(self, run: Run, rows: list[Row]) -> None:
+        self._is_stale = False
+        super().open(run, rows)
+        self._redraw()  # The file may show rows that have been taken back.
+
+    def flush(self) -> None:
+        super().flush()
+        self._redraw()
+
+    def _update(self, media: dict[str, Any]) -> None:
+        super()._update(media)
+        if not self._budget.spent:
+            with self._budget:
+                self._redraw()
+
+    def _truncate(self, count: int) -> int:
+        self._columns = Columns()
+        return super()._truncate(count)
+
+    def _append(self, first: int, media: dict[str, Any]) -> None:
+        self._columns.extend(self._rows[first:])
+        self._is_stale = True
+
+    def _redraw(self) -> None:
+        if self._is_stale:
+            self._is_stale = False
+            if (content := self._render()) is not None:
+                with self._folder.write(self.output_name, sync=False) as file:
+                    file.write(content)
+
+    def _render(self) -> bytes | None:
+        """The file's contents, or None if there is nothing to draw."""
+        raise NotImplementedError
