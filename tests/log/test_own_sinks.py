@@ -226,6 +226,9 @@ def test_what_a_sink_declares_is_checked_as_for_a_built_in_one(tmp_path):
 
 def test_only_a_lightweight_sink_shares_the_logs_rows():
     class Keep(sinks.Sink):
+        def open(self, run, rows):
+            self.rows = rows
+
         def __call__(self, row):
             self.row = row
 
@@ -236,6 +239,7 @@ def test_only_a_lightweight_sink_shares_the_logs_rows():
     trainer.extend(log := LogReport(log_name=None, to=[copied := Keep(), shared := Share()]))
     trainer.run([1])
     assert shared.row is log.log[0] is not copied.row
+    assert shared.rows is log.log is not copied.rows
 
 
 class Doubling:

@@ -44,7 +44,7 @@ class Sink:
     media_types: tuple[type, ...] | None = None
     """The media that it shows, among those keys. None means all media, under any key."""
     lightweight: bool = False
-    """Whether it changes no row and limits its own time, so rows need no copy and no timing."""
+    """Whether it only reads rows and limits its own time. It then gets the log's own, untimed."""
     state_key: str = "sink"
     """The name that its state is saved under. Sinks that share one are told apart by order."""
 

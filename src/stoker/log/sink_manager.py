@@ -109,7 +109,7 @@ class SinkManager:
             label = f"{each.name} {sum(other.name == each.name for other in self._open)}"
             each.seconds, each.warned = 0.0, set()
             self._open.append(each)
-            each.attempt(each.sink.open, run, list(rows if each.lightweight else map(dict, rows)))
+            each.attempt(each.sink.open, run, rows if each.lightweight else list(map(dict, rows)))
             for row in rows[-owed[label] :] if owed.get(label) else ():
                 self._send_timed(each, dict(row))
 

@@ -29,15 +29,17 @@ class Columns:
 
     def extend(self, rows: Iterable[Row]) -> None:
         keys = self.keys
-        for row in rows:
+        for number, row in enumerate(rows, self.length):
             for key, value in row.items():
                 if isinstance(value, NUMBER_TYPES):
-                    if key not in keys:
-                        keys[key] = array("q"), array("d")
-                    numbers, values = keys[key]
-                    numbers.append(self.length)
-                    values.append(value if type(value) is float else as_float(value))
-            self.length += 1
+                    try:
+                        numbers, values = keys[key]
+                        values.append(value)
+                    except (KeyError, OverflowError):  # A new key, or an int that is too large.
+                        numbers, values = keys.setdefault(key, (array("q"), array("d")))
+                        values.append(as_float(value))
+                    numbers.append(number)
+            self.length = number + 1
 
     def has(self, key: str) -> bool:
         return key in self.keys or key == ROW

@@ -13,8 +13,6 @@ from stoker.reporting.keys import Keys, KeysLike
 _MIN_PAUSE, _MAX_PAUSE, _PAUSE_PER_SECOND = 0.5, 5.0, 50
 _BURST_SECONDS = 4.0
 
-_is_all_scalars = frozenset([float, int, str]).issuperset
-
 
 class FileSink(Sink):
     """Writes a row at once if rows come slowly or it has media, and otherwise in batches.
@@ -32,7 +30,8 @@ class FileSink(Sink):
         self._was_opened, self._next_write = False, 0.0
 
     def open(self, run: Run, rows: list[Row]) -> None:
-        self._folder, self._rows, self._was_opened = run.files, list(rows), True
+        self._log, self._rows = rows, list(rows)
+        self._folder, self._was_opened = run.files, True
         self._path = run.files.path(self.output_name)
         self._owns_files = self.output_name in run.own_outputs
         self._written: int | None = None  # How many rows the files hold, if that is known.
@@ -44,7 +43,7 @@ class FileSink(Sink):
                 f"this {type(self).__name__} has no run to write into. Give it to LogReport(to=...)"
                 " itself, not inside a function."
             )
-        if _is_all_scalars(map(type, row.values())):
+        if self._log and row is self._log[-1]:  # The log's own row has no media to take out.
             self._rows.append(row)
             if time.perf_counter() >= self._next_write:
                 self._update({})

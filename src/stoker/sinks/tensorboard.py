@@ -98,7 +98,8 @@ class TensorBoard(FileSink):
                     tags[key] = utf8(key) if is_wanted(key, self._keys) else None
                 if tags[key] is not None and isinstance(value, NUMBER_TYPES):
                     scalar = add()
-                    scalar.tag, scalar.simple_value = tags[key], as_float(value)
+                    scalar.tag = tags[key]
+                    scalar.simple_value = value if type(value) is float else as_float(value)
             events.append(event)
         for key, fields in media.items():
             events[-1].summary.value.add(tag=utf8(key), **fields)
