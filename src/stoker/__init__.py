@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from stoker.checkpointing.loading import load_checkpoint
     from stoker.engine import Engine, Extension, RemovableEventHandle, State, live
     from stoker.events import EventEnum, Events, Priority
-    from stoker.extensions.log_reader import read_log
+    from stoker.log.reader import read_log
     from stoker.reporting.reports import report
     from stoker.reporting.window import Window
     from stoker.supervised.evaluator import create_supervised_evaluator
@@ -46,7 +46,7 @@ _DEFINED_IN = {
     "checkpointing.loading": ["load_checkpoint"],
     "engine": ["Engine", "Extension", "RemovableEventHandle", "State", "live"],
     "events": ["EventEnum", "Events", "Priority"],
-    "extensions.log_reader": ["read_log"],
+    "log.reader": ["read_log"],
     "reporting.reports": ["report"],
     "reporting.window": ["Window"],
     "supervised.evaluator": ["create_supervised_evaluator"],
