@@ -54,10 +54,13 @@ def check_texts(**texts: object) -> None:
             raise TypeError(f"{name}= is {describe(text)}, not a string.")
 
 
-def file_name(sink: object, argument: str, name: object) -> str:
-    if not isinstance(name, str | os.PathLike):
-        raise TypeError(
-            f"{argument}= is {describe(name)}, not a name inside the run's folder. To pick what "
-            f'is written, write {type(sink).__name__}(keys=["loss"]).'
-        )
-    return PurePath(name).as_posix()
+def file_name(sink: object, argument: str, name: Any, formats: tuple[str, ...] = ()) -> str:
+    """With `formats`, the name must end in one of them."""
+    is_name = isinstance(name, str | os.PathLike)
+    if is_name and (not formats or PurePath(name).suffix[1:].lower() in formats):
+        return PurePath(name).as_posix()
+    ending = f" It must end in .{' or .'.join(formats)}." if formats else ""
+    raise (ValueError if is_name or formats else TypeError)(
+        f"{argument}= is {describe(name)}, not a name inside the run's folder.{ending} To pick "
+        f'what is written, write {type(sink).__name__}(keys=["loss"]).'
+    )

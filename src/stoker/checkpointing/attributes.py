@@ -7,14 +7,7 @@ from typing import Any
 import torch
 
 from stoker.checkpointing.checksum import full_checksum, sampled_checksum
-from stoker.checkpointing.serialization import (
-    NotPlain,
-    copied,
-    decode,
-    encode,
-    encode_named,
-    leaves,
-)
+from stoker.checkpointing.serialization import copied, decode, encode, encode_named, leaves
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine, State
 from stoker.messages import warn
@@ -107,7 +100,7 @@ def _users(state: State) -> dict[str, Any]:
 def _encoded(value: object) -> Any:
     try:
         return encode(value)
-    except (NotPlain, RecursionError):
+    except (TypeError, RecursionError):
         return _MISSING
 
 

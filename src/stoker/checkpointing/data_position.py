@@ -12,7 +12,7 @@ from stoker.checkpointing.checksum import sampled_checksum
 from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.serialization import copied, encode_named
-from stoker.data.parts import is_read_once, length_of
+from stoker.data.parts import is_read_once, length_of, workers_of
 from stoker.data.seeding import SeededIterableDataset
 from stoker.data.workers import start_pass
 from stoker.engine import Engine
@@ -20,8 +20,8 @@ from stoker.rng import Generator
 from stoker.torch_internals import dataset_fetcher, has_live_workers
 
 _WIDEST_GAP = 512
-CHECKED_WITH_WORKERS = 8
-"""Batches in a row that are checked after the trial batch. One alone may escape augmentation."""
+EXTRA_CHECKS = 8
+"""With workers, the batches checked after the trial batch. One alone may escape augmentation."""
 
 
 class DataPosition:
@@ -98,14 +98,14 @@ class DataPosition:
             "now": self._snapshot(data, is_inside),
         }
         if data is not None and is_sequence(data):
-            saved["witnesses"] = sequence_checksums(data, fetcher.taken)
+            saved["witnesses"] = list_checksums(data, fetcher.taken)
         return saved
 
     def _chunks(
         self, data: Any, record: dict[str, Any], batches: Iterator[Any]
     ) -> Iterator[Iterator[Any]]:
         trial, has_ended = trial_batch(data), False
-        dense = trial + (CHECKED_WITH_WORKERS if workers_of(data) else 0)
+        dense = trial + (EXTRA_CHECKS if workers_of(data) else 0)
 
         def checked_batch(_: object) -> Any:
             nonlocal has_ended
@@ -153,13 +153,9 @@ def is_sequence(data: object) -> bool:
     return data is None or type(data) in (list, tuple, range)
 
 
-def sequence_checksums(data: Any, taken: int) -> list[int]:
+def list_checksums(data: Any, taken: int) -> list[int]:
     numbers = range(min(taken, len(data)))
     return [sampled_checksum(data[number]) for number in (*numbers[:4], *numbers[-4:])]
-
-
-def workers_of(data: object) -> int:
-    return data.num_workers if isinstance(data, DataLoader) else 0
 
 
 def trial_batch(data: object) -> int:

@@ -7,16 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import data as stoker_data
-from stoker.checkpointing.data_position import (
-    DataPosition,
-    is_sequence,
-    sequence_checksums,
-    shape_of,
-    workers_of,
-)
+from stoker.checkpointing.data_position import DataPosition, is_sequence, list_checksums, shape_of
 from stoker.checkpointing.progress import rescaled
 from stoker.checkpointing.replay import Replay
-from stoker.data.parts import is_read_once, length_of
+from stoker.data.parts import is_read_once, length_of, workers_of
 from stoker.data.workers import start_pass
 from stoker.engine import Engine, set_epoch
 from stoker.messages import warn
@@ -48,7 +42,7 @@ def restore_data_position(
         if (
             not change
             and data
-            and saved.get("witnesses") not in (None, sequence_checksums(data, taken))
+            and saved.get("witnesses") not in (None, list_checksums(data, taken))
         ):
             _warn(
                 "the list of batches is not as it was at the checkpoint",

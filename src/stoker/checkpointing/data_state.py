@@ -10,18 +10,12 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from stoker import data as stoker_data
+from stoker import rng
 from stoker.checkpointing.attributes import scalars_of
 from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.data.parts import epoch_attributes, named_parts
 from stoker.engine import END, Engine
-from stoker.rng import (
-    Generator,
-    generator_state,
-    global_rng_state,
-    set_generator_state,
-    set_global_rng_state,
-)
 from stoker.torch_internals import global_generators
 
 Snapshot = dict[str, Any]
@@ -34,7 +28,7 @@ class DataState:
     """That of one loader. Its parts are searched for each time, since a pass may replace them."""
 
     def __init__(
-        self, data: Any, named: Mapping[str, Generator], set_by_handlers: Container[str] = ()
+        self, data: Any, named: Mapping[str, rng.Generator], set_by_handlers: Container[str] = ()
     ) -> None:
         """`set_by_handlers` has the paths of the attributes that handlers set between epochs."""
         self._data, self._named, self._set_by_handlers = data, named, set_by_handlers
@@ -56,7 +50,7 @@ class DataState:
                 seen.add(id(value))
                 if isinstance(value, stoker_data.DataLoader) and value is not self._data:
                     found[path] = value
-                if not isinstance(value, Generator):
+                if not isinstance(value, rng.Generator):
                     level += ((f"{path}.{key}", item) for key, item in _members(value))
                 elif not isinstance(value, random.SystemRandom):
                     found[path] = value
@@ -70,7 +64,7 @@ class DataState:
     def generator_states(self) -> dict[str, Any]:
         ours = stoker_data.DataLoader
         return {
-            path: encode(g.seeding.state_dict() if isinstance(g, ours) else generator_state(g))
+            path: encode(g.seeding.state_dict() if isinstance(g, ours) else rng.generator_state(g))
             for path, g in self.generators().items()
         }
 
@@ -79,13 +73,13 @@ class DataState:
             if path in states and isinstance(generator, stoker_data.DataLoader):
                 generator.seeding.load_state_dict(states[path])
             elif path in states:
-                set_generator_state(generator, decode(states[path]))
+                rng.set_generator_state(generator, decode(states[path]))
 
     def rng_state(self) -> dict[str, Any]:
-        return {"streams": encode(global_rng_state()), "generators": self.generator_states()}
+        return {"streams": encode(rng.global_rng_state()), "generators": self.generator_states()}
 
     def set_rng_state(self, snapshot: Snapshot) -> None:
-        set_global_rng_state(decode(snapshot["streams"]))
+        rng.set_global_rng_state(decode(snapshot["streams"]))
         self.set_generator_states(snapshot["generators"])
 
     def scalars(self) -> dict[str, Any]:

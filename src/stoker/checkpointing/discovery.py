@@ -20,8 +20,7 @@ class StatefulEntry(NamedTuple):
     """An extension, or a handler or its owner if it has state."""
 
     label: str
-    files: list[str]
-    """What it has claimed, which tells two of the same label apart."""
+    files: list[str]  # What it has claimed, which tells two of the same label apart.
     holder: Any
 
 

@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from stoker.checkpointing.attributes import StateAttributes
 from stoker.checkpointing.discovery import plain_handlers
 from stoker.checkpointing.files import Contents
-from stoker.checkpointing.lock import locked
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Status
@@ -39,7 +40,7 @@ class CheckpointManager(RunHook):
         signals = self._signals = Signals(functools.partial(engine.control.request, "suspend"))
         self._is_saved = False
         try:
-            with locked(engine), ExitStack() as stack:
+            with _locked(engine), ExitStack() as stack:
                 self._look_at_folder(engine)
                 self._earlier_data: object = engine.state.dataloader
                 stack.enter_context(signals.caught())
@@ -168,6 +169,34 @@ class CheckpointManager(RunHook):
         if self._is_saved and stored[0].iteration == engine.state.iteration:
             return f"Saved iteration {stored[0].iteration} in {path}. Run again to continue."
         return f"Stopped without saving. Run again to continue from {path}."
+
+
+@contextmanager
+def _locked(engine: Engine) -> Iterator[None]:
+    """Let one run at a time use the folder. Rank 0 holds the lock for all."""
+    path, coordinator = engine.files.path(".lock"), engine.ranks.coordinator
+
+    def take() -> None:
+        if coordinator.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(path).acquire(blocking=False))
+            except Timeout:
+                raise RuntimeError(
+                    f"another run is using {engine.out}. Wait for it, or choose another out=."
+                ) from None
+
+    def look() -> None:
+        if not path.exists():
+            raise ValueError(
+                f"rank {coordinator.rank} has {engine.files.root} as out=, which is not rank 0's "
+                "folder. Give all ranks the same one, on a file system that they share."
+            )
+
+    with ExitStack() as held:
+        coordinator.run_on_all("the folder's lock", take)
+        coordinator.run_on_all("the folder's lock", look)
+        yield
 
 
 def _folder(engine: Engine) -> Path:

@@ -1,4 +1,4 @@
-"""A module's weights, modes and gradients, under names that no wrapper changes."""
+"""Saves a module's weights, modes and plain attributes, under names that no wrapper changes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
@@ -9,23 +9,75 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from stoker import torch_internals as internals
+from stoker.checkpointing.adapters import Adapter, Parameters
 from stoker.checkpointing.attributes import scalars_of
+from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.checkpointing.sharded import fitted
+from stoker.distributed.fsdp import held_gradients, set_held_gradients, sharded_modules
 from stoker.messages import warn
-from stoker.torch_internals import (
-    COMPILED_CHILD,
-    layer_versions,
-    metric_state,
-    uncompiled,
-    with_layer_versions,
-)
 
 
-def _wrapped_child(module: Module) -> str | None:
-    """The name of the module inside, if this one is only a wrapper."""
-    if isinstance(module, DataParallel | DistributedDataParallel):
-        return "module"
-    return None if uncompiled(module) is module else COMPILED_CHILD
+class ModuleAdapter(Adapter):
+    is_large = copies_on_load = True
+
+    def __init__(self, holder: Module, label: str = "") -> None:
+        super().__init__(holder, label)
+        self._bare = bare_namer(holder)
+        self._modules = [(self._bare(path), module) for path, module in holder.named_modules()]
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {self._bare(name): parameter for name, parameter in self.holder.named_parameters()}
+
+    def attributes(self) -> dict[str, Any]:
+        """Numbers and strings, and the sums of torchmetrics objects."""
+        return {
+            f"{path}:{key}": value
+            for path, module in self._modules
+            if not _wrapped_child(module)
+            for key, value in (scalars_of(module) | internals.metric_state(module)).items()
+            if key != "training"
+        }
+
+    def state(self) -> Any:
+        return encode_named(self.label, bare_state(self.holder), devices=False)
+
+    def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
+        changed = {
+            name: value
+            for name, value in self.attributes().items()
+            if isinstance(value, Tensor | list) or not is_same(value, first.get(name))
+        }
+        held = encode(held_gradients(sharded_modules([self.holder])), devices=False)
+        modes = {path: module.training for path, module in self._modules}
+        return {"modes": modes, "held": held, "loose": encode(changed)}
+
+    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+        # Before the weights, since some layers fold weights together in eval mode.
+        set_modes({m: extras.get("modes", {}).get(path, m.training) for path, m in self._modules})
+        by_path = dict(self._modules)  # A wrapper has the path of the module inside, which wins.
+        for name, value in decode(copied(extras.get("loose", {}))).items():
+            path, _, key = name.rpartition(":")
+            if path in by_path:
+                setattr(by_path[path], key, value)
+        self._load_weights(decode(state))
+        set_held_gradients(sharded_modules([self.holder]), extras.get("held", {}))
+
+    def _load_weights(self, state: Mapping[str, Any]) -> None:
+        bare, present = self._bare, self.holder.state_dict(keep_vars=True)
+        wrapped = {bare(name): name for name in present}
+        renamed = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
+        renamed.update({name: fitted(value, present.get(name)) for name, value in renamed.items()})
+        saved = internals.layer_versions(state) or {}
+        paths = (path for path, _ in self.holder.named_modules(remove_duplicate=False))
+        versions = {path: saved[bare(path)] for path in paths if bare(path) in saved}
+        self.holder.load_state_dict(internals.with_layer_versions(renamed, versions))
+        for name, value in renamed.items():
+            now = present.get(name)
+            if isinstance(value, Tensor) and isinstance(now, Tensor) and now.dtype != value.dtype:
+                saved_as = f"{bare(name)} of {self.label} was saved as {value.dtype}"
+                warn(f"{saved_as}, and is now {now.dtype}.")
+                return
 
 
 def bare_namer(model: Module) -> Callable[[str], str]:
@@ -45,29 +97,8 @@ def bare_namer(model: Module) -> Callable[[str], str]:
 def bare_state(model: Module) -> dict[str, Any]:
     bare, state = bare_namer(model), model.state_dict()
     renamed = OrderedDict((bare(name), value) for name, value in state.items())
-    versions = {bare(name): v for name, v in (layer_versions(state) or {}).items()}
-    return with_layer_versions(renamed, versions)  # type: ignore[no-any-return]
-
-
-def bare_parameters(model: Module) -> dict[str, Tensor]:
-    bare = bare_namer(model)
-    return {bare(name): parameter for name, parameter in model.named_parameters()}
-
-
-def load_bare_state(model: Module, state: Mapping[str, Any], label: str) -> None:
-    bare, present = bare_namer(model), model.state_dict(keep_vars=True)
-    wrapped = {bare(name): name for name in present}
-    renamed: Any = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
-    versions = layer_versions(state) or {}
-    paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    with_layer_versions(renamed, {p: versions[bare(p)] for p in paths if bare(p) in versions})
-    renamed.update({name: fitted(value, present.get(name)) for name, value in renamed.items()})
-    model.load_state_dict(renamed)
-    for name, value in renamed.items():
-        now = present.get(name)
-        if isinstance(value, Tensor) and isinstance(now, Tensor) and now.dtype != value.dtype:
-            warn(f"{bare(name)} of {label} was saved as {value.dtype}, and is now {now.dtype}.")
-            return
+    versions = {bare(name): v for name, v in (internals.layer_versions(state) or {}).items()}
+    return internals.with_layer_versions(renamed, versions)  # type: ignore[no-any-return]
 
 
 def set_modes(modes: Mapping[Module, bool]) -> None:
@@ -77,36 +108,6 @@ def set_modes(modes: Mapping[Module, bool]) -> None:
             module.train(training)
     for module, training in modes.items():
         module.training = training
-
-
-def save_modes(model: Module) -> dict[str, bool]:
-    bare = bare_namer(model)
-    return {bare(path): module.training for path, module in model.named_modules()}
-
-
-def load_modes(model: Module, saved: Mapping[str, bool]) -> None:
-    bare = bare_namer(model)
-    set_modes({m: saved.get(bare(path), m.training) for path, m in model.named_modules()})
-
-
-def plain_attributes(model: Module) -> dict[str, Any]:
-    """What no `state_dict` has: plain attributes, and the sums of torchmetrics objects."""
-    bare, values = bare_namer(model), {}
-    for path, module in model.named_modules():
-        if not _wrapped_child(module):
-            own = scalars_of(module) | metric_state(module)
-            own.pop("training", None)
-            values.update({f"{bare(path)}:{key}": value for key, value in own.items()})
-    return values
-
-
-def load_plain_attributes(model: Module, saved: Mapping[str, Any]) -> None:
-    bare = bare_namer(model)
-    by_path = {bare(path): module for path, module in model.named_modules()}  # The inner one wins.
-    for name, value in saved.items():
-        path, _, key = name.rpartition(":")
-        if path in by_path:
-            setattr(by_path[path], key, value)
 
 
 def save_gradients(parameters: Mapping[str, Tensor], spent: Container[int]) -> dict[str, Any]:
@@ -126,3 +127,10 @@ def load_gradients(parameters: Mapping[str, Tensor], saved: Mapping[str, Any]) -
                 dtype = parameter.grad_dtype or gradient.dtype
                 gradient = fitted(gradient, parameter).to(parameter.device, dtype, copy=True)
             parameter.grad = gradient
+
+
+def _wrapped_child(module: Module) -> str | None:
+    """The name of the module inside, if this one is only a wrapper."""
+    if isinstance(module, DataParallel | DistributedDataParallel):
+        return "module"
+    return None if internals.uncompiled(module) is module else internals.COMPILED_CHILD

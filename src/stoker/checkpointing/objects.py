@@ -1,6 +1,6 @@
 """Saves and loads the named objects, the extensions, and the handlers that have state."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,19 +8,35 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stoker.checkpointing.adapters import Adapter, Context, adapter_for
-from stoker.checkpointing.discovery import find_stateful, pair
-from stoker.checkpointing.optimizers import settings_of
-from stoker.checkpointing.serialization import copied, is_same
+from stoker.checkpointing import adapters
+from stoker.checkpointing.discovery import find_stateful, is_stateful, pair
+from stoker.checkpointing.modules import ModuleAdapter, load_gradients, save_gradients
+from stoker.checkpointing.optimizers import OptimizerAdapter, settings_of
+from stoker.checkpointing.serialization import copied, encode, is_same
 from stoker.distributed.fsdp import reshard
 from stoker.engine import Engine, Extension
 from stoker.messages import warn
+from stoker.rng import Generator
+
+_ADAPTERS: dict[Any, type[adapters.Adapter]] = {
+    Module: ModuleAdapter,
+    Optimizer: OptimizerAdapter,
+    Tensor: adapters.TensorAdapter,
+    Generator: adapters.GeneratorAdapter,
+    Extension: adapters.ExtensionAdapter,
+}
+
+
+def adapter_for(holder: Any, label: str = "") -> adapters.Adapter:
+    fitting = (adapter for kind, adapter in _ADAPTERS.items() if isinstance(holder, kind))
+    other = adapters.Adapter if is_stateful(holder) else adapters.LoaderAdapter
+    return next(fitting, other)(holder, label)
 
 
 class Match(NamedTuple):
     """An object of the script's, and what a checkpoint has for it."""
 
-    adapter: Adapter
+    adapter: adapters.Adapter
     state: Any
     extras: dict[str, Any]
 
@@ -59,18 +75,25 @@ class SavedObjects:
                 self._settings[id(holder)] = settings_of(holder)
                 self._attributes[id(holder)] = adapter_for(holder).attributes()
 
-    def save(self, engine: Engine, context: Context) -> tuple[dict[str, Any], dict[str, Any]]:
+    def save(self, engine: Engine, spent: Container[int]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The part for the file that all ranks share, and the part for this rank's file."""
-        named, handlers = self.named(engine), []
+        named, parameters, handlers = self.named(engine), self.parameters(), []
+
+        def save_one(holder: Any, label: str) -> tuple[Any, dict[str, Any]]:
+            adapter, first = adapter_for(holder, label), self._attributes.get(id(holder), {})
+            extras = adapter.extras(parameters, first)
+            extras["gradients"] = encode(save_gradients(adapter.parameters(), spent), devices=False)
+            return adapter.state(), extras | {"settings": self._settings.get(id(holder), {})}
+
         shared: dict[str, list[Any]] = {}
         for label, files, holder in find_stateful(engine, named):
-            state, extras = self._save(holder, label, context)
+            state, extras = save_one(holder, label)
             record = {"label": label, "files": files, "state": state, "extras": extras}
             if isinstance(holder, Extension) and holder.state_is_shared:
                 shared.setdefault(label, []).append(record.pop("state"))
                 record["shared"] = len(shared[label]) - 1
             handlers.append(record)
-        saved = {name: self._save(holder, repr(name), context) for name, holder in named.items()}
+        saved = {name: save_one(holder, repr(name)) for name, holder in named.items()}
         for_all = {"objects": {name: state for name, (state, _) in saved.items()}, "shared": shared}
         own = {
             "extras": {name: extras for name, (_, extras) in saved.items()},
@@ -121,7 +144,7 @@ class SavedObjects:
             may_reload = will_reload_large or not adapter.is_large
             given = copied(state) if may_reload and not adapter.copies_on_load else state
             try:
-                adapter.load(given, extras, Context(self.parameters()))
+                self._load(adapter, given, extras)
             except Exception as error:
                 raise ValueError(
                     f"{adapter.label} does not fit the checkpoint {path}: {error}\nNothing has "
@@ -132,16 +155,11 @@ class SavedObjects:
         """Undo what STARTED's handlers, or skipping through the data, have done to the objects."""
         for adapter, state, extras in matches:
             if with_large if adapter.is_large else _has_changed(adapter, state):
-                adapter.load(state, extras, Context(self.parameters()))
+                self._load(adapter, state, extras)
 
-    def _save(self, holder: Any, label: str, context: Context) -> tuple[Any, dict[str, Any]]:
-        adapter = adapter_for(holder, label)
-        state, extras = (
-            adapter.state(),
-            adapter.extras(context, self._attributes.get(id(holder), {})),
-        )
-        settings = self._settings.get(id(holder))
-        return state, extras | ({"settings": settings} if settings else {})
+    def _load(self, adapter: adapters.Adapter, state: Any, extras: dict[str, Any]) -> None:
+        adapter.load(state, extras, self.parameters())
+        load_gradients(adapter.parameters(), extras.get("gradients", {}))
 
     def _compare_settings(self, match: Match) -> None:
         holder = match.adapter.holder
@@ -157,7 +175,7 @@ class SavedObjects:
         self._settings[id(holder)] = then
 
 
-def _has_changed(adapter: Adapter, state: Any) -> bool:
+def _has_changed(adapter: adapters.Adapter, state: Any) -> bool:
     try:
         return not is_same(adapter.state(), state)
     except TypeError:

@@ -32,8 +32,7 @@ class _Trace:
     parameter: Tensor | None = None
     gradient: "weakref.ref[Tensor] | None" = None
     version: int = 0
-    was_dropped: bool = False
-    """The gradient of the step before had been set to None."""
+    was_dropped: bool = False  # The gradient of the step before had been set to None.
 
 
 class OptimizerWatcher:

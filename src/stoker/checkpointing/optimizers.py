@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from stoker.checkpointing.adapters import Adapter, Parameters
+from stoker.checkpointing.serialization import decode, encode_named
 from stoker.checkpointing.sharded import fitted
 from stoker.distributed.fsdp import is_sharded
 from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
@@ -17,53 +19,50 @@ Members = list[list[str | None]]
 """For each group, the names of its parameters among the saved objects."""
 
 
-def layout_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What its `state_dict` leaves out."""
-    return {
-        "type": type(optimizer).__name__,
-        "members": _members_of(optimizer, parameters),
-        "has_stepped": has_stepped(optimizer),
-    }
+class OptimizerAdapter(Adapter):
+    is_large = True
 
-
-def _members_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Members:
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
-
-
-def load_optimizer(
-    optimizer: Optimizer,
-    state: dict[str, Any],
-    layout: Mapping[str, Any],
-    parameters: Mapping[str, Tensor],
-) -> None:
-    if layout["type"] != type(optimizer).__name__:
-        raise ValueError(
-            f"it was saved as {layout['type']}, and is now {type(optimizer).__name__}."
+    def state(self) -> Any:
+        """torch moves the moments to their parameters' devices, but not a rate that is a tensor."""
+        state = self.holder.state_dict()
+        groups = {key: value for key, value in state.items() if key == "param_groups"}
+        return encode_named(self.label, state, devices=not groups) | encode_named(
+            self.label, groups
         )
-    # Groups that the run added as it went, as when layers are thawed one by one.
-    for names in layout["members"][len(optimizer.param_groups) :]:
-        if all(name in parameters for name in names):
-            has_names = "param_names" in optimizer.param_groups[0]
-            added = [(n, parameters[n]) if has_names else parameters[n] for n in names]
-            optimizer.add_param_group({"params": added})
-    _check_members(layout["members"], optimizer, parameters)
 
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    optimizer.load_state_dict(state)
-    if layout["has_stepped"]:  # Or a scheduler's first step warns that it comes too early.
-        mark_stepped(optimizer)
-    for rate, group, saved in zip(
-        rates, optimizer.param_groups, state["param_groups"], strict=False
-    ):
-        if isinstance(rate, Tensor) and isinstance(group["lr"], Tensor):
-            rate.detach().copy_(group["lr"])  # The script, or a compiled step, holds on to it.
-            group["lr"] = rate
-        for parameter, index in zip(group["params"], saved["params"], strict=False):
-            loaded = optimizer.state.get(parameter, {})
-            _undo_casts(loaded, state["state"].get(index, {}))
-            if is_sharded(parameter):
-                loaded.update({key: fitted(value, parameter) for key, value in loaded.items()})
+    def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
+        layout = {"type": type(self.holder).__name__, "members": _members_of(self.holder, named)}
+        return {"layout": layout | {"has_stepped": has_stepped(self.holder)}}
+
+    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+        if "layout" not in extras:  # The name stood for something else then.
+            super().load(state, extras, named)
+            return
+        optimizer, state, layout = self.holder, decode(state), extras["layout"]
+        if layout["type"] != (kind := type(optimizer).__name__):
+            raise ValueError(f"it was saved as {layout['type']}, and is now {kind}.")
+        # Groups that the run added as it went, as when layers are thawed one by one.
+        for names in layout["members"][len(optimizer.param_groups) :]:
+            if all(name in named for name in names):
+                has_names = "param_names" in optimizer.param_groups[0]
+                added = [(n, named[n]) if has_names else named[n] for n in names]
+                optimizer.add_param_group({"params": added})
+        _check_members(layout["members"], optimizer, named)
+
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        optimizer.load_state_dict(state)
+        if layout["has_stepped"]:  # Or a scheduler's first step warns that it comes too early.
+            mark_stepped(optimizer)
+        groups = zip(optimizer.param_groups, state["param_groups"], rates, strict=False)
+        for group, saved, rate in groups:
+            if isinstance(rate, Tensor) and isinstance(group["lr"], Tensor):
+                rate.detach().copy_(group["lr"])  # The script or a compiled step may hold it.
+                group["lr"] = rate
+            for parameter, index in zip(group["params"], saved["params"], strict=False):
+                loaded = optimizer.state.get(parameter, {})
+                _undo_casts(loaded, state["state"].get(index, {}))
+                if is_sharded(parameter):
+                    loaded.update({key: fitted(value, parameter) for key, value in loaded.items()})
 
 
 def schedulers_in(holder: object) -> Iterator[Any]:
@@ -103,6 +102,11 @@ def _setting(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_setting(item) for item in value]
     return value if type(value) in (int, float, bool, str, type(None)) else type(value).__name__
+
+
+def _members_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Members:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ def differences(states: Mapping[str, Any], coordinator: Coordinator) -> dict[str
     """The entries of the named states that are not as rank 0 has them, such as running means."""
     if coordinator.size == 1:
         return {}
-    pieces = {name: _pieces(state) for name, state in states.items()}
+    pieces = {name: s if isinstance(s, dict) else {None: s} for name, s in states.items()}
     sums = {name: {k: full_checksum(v) for k, v in each.items()} for name, each in pieces.items()}
     first = coordinator.gather("a checkpoint's objects", sums if coordinator.rank == 0 else None)[0]
     own: dict[str, Any] = {}
@@ -30,7 +30,3 @@ def apply_differences(states: dict[str, Any], own: Mapping[str, Any]) -> None:
             states[name] = piece["whole"]
         else:
             states[name].update(piece["entries"])
-
-
-def _pieces(state: Any) -> dict[Any, Any]:
-    return state if isinstance(state, dict) else {None: state}

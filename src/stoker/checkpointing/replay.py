@@ -8,25 +8,15 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import data as stoker_data
+from stoker import torch_internals as internals
 from stoker.checkpointing.checksum import sampled_checksum
-from stoker.checkpointing.data_position import (
-    CHECKED_WITH_WORKERS,
-    trial_batch,
-    workers_of,
-)
+from stoker.checkpointing.data_position import EXTRA_CHECKS, trial_batch
 from stoker.checkpointing.data_state import DataState, Snapshot
 from stoker.checkpointing.serialization import copied, decode, is_same
-from stoker.data.parts import is_read_once
+from stoker.data.parts import is_read_once, workers_of
 from stoker.data.workers import start_pass
 from stoker.engine import END
 from stoker.messages import say
-from stoker.torch_internals import (
-    dataset_fetcher,
-    drop_workers,
-    has_live_workers,
-    index_iterator,
-    is_plain_iterator,
-)
 
 _LONG_SECONDS = 2.0
 _IN_WORKERS = ("data.dataset", "data.collate_fn", "objects.")
@@ -42,8 +32,7 @@ class Replay:
         self._pass, self._now, self._taken = saved["pass"], saved["now"], taken
         self._checksums: dict[int, int] = self._pass["witnesses"]
         self._trial = trial_batch(data)
-        self.differs = False
-        """A batch has come out otherwise than it did in the run."""
+        self.differs = False  # A batch has come out otherwise than it did in the run.
         self.shares_rng = False
         """The data draws as it goes from a generator that training draws from too."""
 
@@ -59,10 +48,10 @@ class Replay:
         if self._is_indexed() and (self._is_ours() or not workers):
             self._walk(to_end=True)
         elif workers or not self._has_state():
-            count = min(CHECKED_WITH_WORKERS if workers else 1, self._taken)
+            count = min(EXTRA_CHECKS if workers else 1, self._taken)
             self._load(self._start(), count)
             # Such a state has only now become other than a new process has it, so ask again.
-            if self._pass["is_first"] and has_live_workers(self._data):
+            if self._pass["is_first"] and internals.has_live_workers(self._data):
                 self.differs |= self._beginning(count) != self._beginning(count)
             elif self._pass["is_first"]:
                 self._load(self._start(), count)
@@ -88,7 +77,7 @@ class Replay:
             if workers_of(self._data) or self._is_indexed() or not is_counting:
                 return False
         batches = self._start_from(trial, self._trial - 1)
-        last = self._trial + (CHECKED_WITH_WORKERS if workers_of(self._data) else 0)
+        last = self._trial + (EXTRA_CHECKS if workers_of(self._data) else 0)
         numbers = range(self._trial, min(last, self._taken) + 1)
         return all(self._is_as_it_was(number, next(batches, END)) for number in numbers)
 
@@ -107,10 +96,10 @@ class Replay:
         """The pass from its beginning, with everything as it was then."""
         self._ready_loader(first, again)
         if self._pass["had_workers"] and workers_of(self._data):
-            if not has_live_workers(self._data):
+            if not internals.has_live_workers(self._data):
                 start_pass(self._data)
-        elif has_live_workers(self._data):
-            drop_workers(self._data)  # The pass began by starting them.
+        elif internals.has_live_workers(self._data):
+            internals.drop_workers(self._data)  # The pass began by starting them.
         self._data_state.restore(self._pass["before_iter"], between_passes=True)
         batches = start_pass(self._data)
         self._data_state.set_rng_state(self._pass.get("before_first", self._pass["before_iter"]))
@@ -135,7 +124,7 @@ class Replay:
         else:
             batches = self._start()
             # torchdata's iterator counts what it hands out, which matters while its pass lasts.
-            can_skip = to_end or is_plain_iterator(batches)
+            can_skip = to_end or internals.is_plain_iterator(batches)
             if can_skip and self._is_indexed() and not workers_of(data):
                 self._skip(batches, to_end)
                 return batches
@@ -148,7 +137,7 @@ class Replay:
         """Draw the sampler's indices, and load one batch to see that the dataset is the same."""
         if not self._taken:
             return
-        sampler = index_iterator(batches)
+        sampler = internals.index_iterator(batches)
         indices = list(itertools.islice(sampler, 1))
         after_first = self._data_state.rng_state()
         indices += itertools.islice(sampler, min(self._taken, self._trial) - 1)
@@ -162,7 +151,7 @@ class Replay:
                 self._data_state.set_rng_state(after_first)
             else:
                 self._data_state.restore(self._pass["before_mark"], only="data.dataset")
-            batch = dataset_fetcher(batches).fetch(indices[-1])
+            batch = internals.dataset_fetcher(batches).fetch(indices[-1])
             self.differs = not self._is_as_it_was(len(indices), batch)
 
     def _load(self, batches: Iterator[Any], count: int) -> None:

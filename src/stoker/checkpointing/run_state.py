@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from stoker.checkpointing import rank_state, sharded
-from stoker.checkpointing.adapters import Context
 from stoker.checkpointing.attributes import StateAttributes
 from stoker.checkpointing.data_position import DataPosition
 from stoker.checkpointing.discovery import plain_handlers
@@ -38,21 +37,21 @@ class RunState:
         # The handlers of an epoch's or the run's end may read the batch and the gradients.
         may_end_epoch = here.in_epoch and (state.epoch_length is None or here.is_last_iteration())
         may_end = status == "running" and (may_end_epoch or engine.loop.is_ending())
-        context = Context(self.objects.parameters(), () if may_end and here.in_epoch else spent)
+        parameters, spent = self.objects.parameters(), () if may_end and here.in_epoch else spent
         buckets = {name: ddp.state_dict(wrapper) for name, wrapper in self.ddp.items()}
 
         def collect_own() -> None:
             data = self.data_position.save(is_replaced=state.dataloader is not self.given_data)
             with fork_rng():
-                for_all, own = self.objects.save(engine, context)
+                for_all, own = self.objects.save(engine, spent)
                 for extension in engine.extensions:
-                    extension.before_save(engine, context.parameters)
+                    extension.before_save(engine, parameters)
             parts.extend(
                 [for_all, {"loop": self.progress.save(engine, may_end), "data": data, **own}]
             )
 
         self.coordinator.run_on_all("a checkpoint's states", collect_own)
-        (for_all, own), tensors = sharded.take_out(parts, context.parameters)
+        (for_all, own), tensors = sharded.take_out(parts, parameters)
         now = plain_handlers(engine)
         own |= {
             "files": engine.files.state_dict(),

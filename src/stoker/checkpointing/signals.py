@@ -16,10 +16,8 @@ class Signals:
     def __init__(self, request: Callable[[int], object]) -> None:
         self._request = request
         self.received: int | None = None
-        self.is_urgent = False
-        """Ctrl-C has come a second time."""
-        self.has_nothing_to_save = False
-        """A signal may end the run wherever it is."""
+        self.is_urgent = False  # Ctrl-C has come a second time.
+        self.has_nothing_to_save = False  # A signal may end the run wherever it is.
         self._earlier: dict[int, Any] = {}
 
     @contextmanager

@@ -15,8 +15,7 @@ from stoker.reporting.keys import Keys
 class LoadedRun(NamedTuple):
     file: Path
     log: Columns
-    texts: dict[str, str]
-    """The strings in the last row."""
+    texts: dict[str, str]  # The strings in the last row.
 
 
 def open_runs(paths: Sequence[str]) -> list[LoadedRun]:

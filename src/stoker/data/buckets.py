@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from stoker.arguments import whole_number
-from stoker.data.passes import Passes
+from stoker.data.seeding import Passes
 from stoker.data.shards import RankAndSize
 from stoker.lengths import read_lengths
 

@@ -6,23 +6,15 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data as torch_data
 
+from stoker.data import seeding
 from stoker.data.parts import epoch_attributes, parts_of
-from stoker.data.seeding import (
-    BatchKeySampler,
-    SeededIterableDataset,
-    SeededMapDataset,
-    Seeding,
-    Seeds,
-    WorkerInit,
-    no_collate,
-)
 from stoker.distributed import rank
 from stoker.messages import describe
 
 Sample = TypeVar("Sample", covariant=True)
 
 _CHOSEN_SEEDS = range(2**32)
-"""Seeds that people write. Unseeded, torch starts from a larger one."""
+"""seeding.Seeds that people write. Unseeded, torch starts from a larger one."""
 
 
 class DataLoader(torch_data.DataLoader[Sample]):
@@ -45,7 +37,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         super().__init__(*args, **kwargs)
         chosen = torch.initial_seed() if torch.initial_seed() in _CHOSEN_SEEDS else None
         default = chosen if self.generator is None else self.generator.initial_seed()
-        self.seeding = Seeding(None if seed is None else operator.index(seed), default)
+        self.seeding = seeding.Seeding(None if seed is None else operator.index(seed), default)
         self._kept: torch_data.DataLoader[Any] | None = None  # It holds the persistent workers.
 
     @property
@@ -65,44 +57,44 @@ class DataLoader(torch_data.DataLoader[Sample]):
         name = (self.seed % 2**64, *self.seeding.passes.begin())
         (first, again), self.seeding.skip = self.seeding.skip, (0, None)
         # Ranks share the order, as a sampler that shards it needs, but not the augmentation.
-        seeds = Seeds.of(*name, 1 + rank())
+        seeds = seeding.Seeds.of(*name, 1 + rank())
         if isinstance(self.dataset, torch_data.IterableDataset):
             size, collate = self.batch_size, self.collate_fn
-            stream = SeededIterableDataset(
+            stream = seeding.SeededIterableDataset(
                 self.dataset, collate, size, self.drop_last, seeds, first
             )
             return iter(self._plain(stream, None, seeds, persistent=False))
 
         is_batched = self.batch_sampler is not None
         sampler = self.batch_sampler if is_batched else self.sampler
-        keys = BatchKeySampler(
-            sampler, Seeds.of(*name, 0), seeds, self._worker_epoch(), first, again
+        keys = seeding.BatchKeySampler(
+            sampler, seeding.Seeds.of(*name, 0), seeds, self._worker_epoch(), first, again
         )
         if self._kept is not None:
             vars(self._kept.sampler).update(vars(keys))
             return iter(self._kept)
-        batches = SeededMapDataset(self.dataset, self.collate_fn, is_batched)
+        batches = seeding.SeededMapDataset(self.dataset, self.collate_fn, is_batched)
         loader = self._plain(batches, keys, seeds, self.persistent_workers)
         self._kept = loader if self.persistent_workers else None
         return iter(loader)
 
     def _plain(
         self,
-        batches: SeededMapDataset | SeededIterableDataset,
-        keys: BatchKeySampler | None,
-        seeds: Seeds,
+        batches: seeding.SeededMapDataset | seeding.SeededIterableDataset,
+        keys: seeding.BatchKeySampler | None,
+        seeds: seeding.Seeds,
         persistent: bool,
     ) -> torch_data.DataLoader[Any]:
         return torch_data.DataLoader(
             batches,
             batch_size=None,
             sampler=keys,
-            collate_fn=no_collate,
+            collate_fn=seeding.no_collate,
             generator=torch.Generator().manual_seed(seeds.for_torch),
             num_workers=self.num_workers,
             persistent_workers=persistent,
             prefetch_factor=self.prefetch_factor if self.num_workers else None,
-            worker_init_fn=WorkerInit(self.worker_init_fn),
+            worker_init_fn=seeding.WorkerInit(self.worker_init_fn),
             multiprocessing_context=self.multiprocessing_context,
             pin_memory=self.pin_memory,
             timeout=self.timeout,

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 _EPOCH = re.compile(r"_*(cur_|current_)?epoch")
 
 
@@ -12,6 +14,10 @@ def length_of(data: Any) -> int | None:
         return len(data)
     except TypeError:  # Also from a DataLoader whose dataset has no length.
         return None
+
+
+def workers_of(data: object) -> int:
+    return data.num_workers if isinstance(data, DataLoader) else 0
 
 
 def is_read_once(data: object) -> bool:

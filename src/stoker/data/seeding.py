@@ -1,6 +1,7 @@
 """The state, datasets and sampler through which `DataLoader` seeds each batch."""
 
 import itertools
+import operator
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from stoker.data.passes import Passes
+from stoker.messages import describe
 from stoker.rng import host_rng_state, set_host_rng_state
 
 _DRAW_ONCE = (
@@ -22,6 +23,36 @@ _DRAW_ONCE = (
     torch_data.DistributedSampler,
 )
 _END: Any = object()
+
+
+class Passes:
+    """Names each pass `(epoch, repeat)`.
+
+    Left alone, passes count as epochs 0, 1, 2, so a plain `for` loop gets what an engine would.
+    After `set_epoch` they count as repeats of that epoch, so one that is longer than the data
+    never meets the order of the epoch that follows.
+    """
+
+    def __init__(self) -> None:
+        self.upcoming = (0, 0)
+        self._was_set = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if not hasattr(epoch, "__index__") or operator.index(epoch) < 0:
+            raise ValueError(f"set_epoch takes a whole number from 0 up, not {describe(epoch)}.")
+        self.upcoming, self._was_set = (operator.index(epoch), 0), True
+
+    def begin(self) -> tuple[int, int]:
+        epoch, repeat = self.upcoming
+        self.upcoming = (epoch, repeat + 1) if self._was_set else (epoch + 1, 0)
+        return epoch, repeat
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"upcoming": list(self.upcoming), "was_set": self._was_set}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        epoch, repeat = state["upcoming"]
+        self.upcoming, self._was_set = (epoch, repeat), state["was_set"]
 
 
 class Seeding:

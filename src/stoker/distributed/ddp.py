@@ -29,9 +29,9 @@ def sync_buffers(models: Iterable[Module]) -> None:
             wrapper.require_forward_param_sync = False
 
 
-def must_sync_gradients(wrapper: Any) -> bool:
+def must_sync(wrappers: list[Any]) -> bool:
     """DDP with a static graph fails if its very first backward pass does not sync."""
-    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+    return any(w.static_graph and not w._static_graph_delay_allreduce_enqueued for w in wrappers)
 
 
 def wrappers_around(parameters: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -53,8 +53,8 @@ def is_joined() -> bool:
 
 def _device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return torch.device("cpu")
+    if accelerator is None or (accelerator.type == "mps" and "LOCAL_RANK" in os.environ):
+        return torch.device("cpu")  # MPS has no collectives.
     if "LOCAL_RANK" not in os.environ:
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
     index, count = int(os.environ["LOCAL_RANK"]), torch.accelerator.device_count()

@@ -15,10 +15,8 @@ class Voting:
 
     def __init__(self, coordinator: RankCoordinator, run: str) -> None:
         self.coordinator, self._run = coordinator, run
-        self.next_vote = 0
-        """The iteration after which the next vote is due."""
-        self.elapsed = 0.0
-        """Rank 0's seconds since the run started, at the last vote."""
+        self.next_vote = 0  # The iteration after which the next vote is due.
+        self.elapsed = 0.0  # Rank 0's seconds since the run started, at the last vote.
         self._began = time.perf_counter()
         self._interval = 1
         self._voted_at: int | None = None

@@ -1,7 +1,6 @@
 """The engine and its parts. It knows no particular extension. Other packages import from here."""
 
 from stoker.engine.control import StopRequest
-from stoker.engine.dispatcher import extension_of
 from stoker.engine.engine import Engine
 from stoker.engine.extension import Extension
 from stoker.engine.fetcher import END, check_data, set_epoch

@@ -34,9 +34,7 @@ class Dispatcher:
             event: HandlerList(event, State.event_to_attr.get(event)) for event in Events
         }
         self.per_iteration = [self.events[event] for event in _PER_ITERATION]
-        self.last_event: Any = None
-        self.caller = "the step"
-        """The label of the handler that is running."""
+        self.caller = "the step"  # The label of the handler that is running.
         self.attaching: Extension | None = None
         """The extension whose `attach` is running. It owns what is added meanwhile."""
         self._serial = 0
@@ -76,7 +74,7 @@ class Dispatcher:
             kind: prepare_call(kind, handler, args, kwargs, self._engine_type)
             for kind in dict.fromkeys(kinds)
         }
-        owner, first = self.attaching or extension_of(handler), self._serial + 1
+        owner, first = self.attaching or _extension_of(handler), self._serial + 1
         for index, (point, kind) in enumerate(zip(points, kinds, strict=True)):
             self._serial += index == 0 or point.unit is None
             priority = _priority_of(handler) if point.priority is None else point.priority
@@ -114,7 +112,7 @@ class Dispatcher:
         only: list[HandlerEntry] | None = None,
     ) -> None:
         """Run the event's handlers that are due, or `only` some of them."""
-        self.last_event, reports = handlers.event, self._reports
+        engine.last_event_name, reports = handlers.event, self._reports
         outer_scope, outer_caller, outer_deferred = reports.scope, self.caller, self._deferred
         deferred = self._deferred = []
         counter = handlers.counter or "iteration"
@@ -175,11 +173,11 @@ class Dispatcher:
         return self.events[event]
 
     def _call_deferred(self, engine: Any, callback: Callable[[Any], object]) -> None:
-        self.caller = _label(callback, extension_of(callback))
+        self.caller = _label(callback, _extension_of(callback))
         callback(engine)
 
 
-def extension_of(handler: object) -> Extension | None:
+def _extension_of(handler: object) -> Extension | None:
     """The extension that the handler is, or is a method of."""
     owner = getattr(handler, "__self__", handler)
     return owner if isinstance(owner, Extension) else None
@@ -195,7 +193,7 @@ def _label(handler: object, owner: Extension | None) -> str:
 
 
 def _priority_of(handler: object) -> float:
-    priorities = (getattr(holder, "priority", None) for holder in (handler, extension_of(handler)))
+    priorities = (getattr(holder, "priority", None) for holder in (handler, _extension_of(handler)))
     return next(filter(is_priority, priorities), Priority.EDITOR)
 
 

@@ -64,6 +64,7 @@ class Engine:
         self, process_function: Callable[..., Any], *, out: Name | None = None, alone: bool = False
     ) -> None:
         self.state = State(iteration=Unstarted.of("iteration"), epoch=Unstarted.of("epoch"))
+        self.last_event_name: Any = None
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
         self.files = RunFolder(out)
         self.state_dict_user_keys: list[str] = []
@@ -253,15 +254,6 @@ class Engine:
     def reported_keys(self) -> list[str]:
         """Every key that has been reported in this run."""
         return list(self.loop.reports.routes.seen)
-
-    @property
-    def last_event_name(self) -> Any:
-        """The event that is firing, or else the last one that fired."""
-        return self.dispatcher.last_event
-
-    @last_event_name.setter
-    def last_event_name(self, event: Any) -> None:
-        self.dispatcher.last_event = event
 
     @property
     def _allowed_events(self) -> list[Any]:

@@ -90,9 +90,12 @@ class ExtensionList:
             dispatcher.attaching = outer
         self._attached.append(extension)
         if self.are_running:  # It joins a run that is under way, and still needs its start.
-            event, own = dispatcher.last_event, [e for e in started.entries if e.owner is extension]
+            event, own = (
+                engine.last_event_name,
+                [e for e in started.entries if e.owner is extension],
+            )
             dispatcher.fire(engine, started, only=own)
-            dispatcher.last_event = event
+            engine.last_event_name = event
 
 
 def check_extension(candidate: Any) -> None:

@@ -52,20 +52,15 @@ class HandlerEntry:
     call: Call
     filter: Filter | None
     priority: float
-    serial: int
-    """Counts attachments. The entries of one tuple trigger share it."""
-    unit: str | None
-    """The unit of that tuple, if there was one."""
+    serial: int  # Counts attachments. The entries of one tuple trigger share it.
+    unit: str | None  # The unit of that tuple, if there was one.
     scope: Scope | None
     """The scope of its reports. None on a user's event, which may be fired anywhere."""
-    owner: Extension | None
-    """The extension that it belongs to, and is removed with."""
-    label: str
-    """A name that it has on every rank."""
+    owner: Extension | None  # The extension that it belongs to, and is removed with.
+    label: str  # A name that it has on every rank.
     has_run: bool = False
     skip_from: int = 0
-    skip_until: float = 0
-    """Its filter passes no count in `range(skip_from, skip_until)`."""
+    skip_until: float = 0  # Its filter passes no count in `range(skip_from, skip_until)`.
     order: tuple[float, int] = field(init=False)
 
     def __post_init__(self) -> None:

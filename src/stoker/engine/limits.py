@@ -109,9 +109,7 @@ def _move_limit(plan: State, max_epochs: int | None, max_iters: int | None) -> N
     """Apply a new limit to a state that has one already."""
     if max_epochs is not None and max_iters is not None:
         raise ValueError("max_epochs and max_iters are mutually exclusive. Give one of them.")
-    if max_epochs is not None and plan.max_iters is not None:
-        raise ValueError(_switch_message("max_iters", "max_epochs"))
-    if max_epochs is not None and plan.max_epochs is not None:
+    if max_epochs is not None and plan.max_iters is None and plan.max_epochs is not None:
         _check_not_passed("max_epochs", max_epochs, plan.epoch)
         plan.max_epochs = max_epochs
     elif max_iters is not None and plan.max_iters is not None:
@@ -119,15 +117,12 @@ def _move_limit(plan: State, max_epochs: int | None, max_iters: int | None) -> N
         if max_iters != plan.max_iters:
             plan.max_epochs = None  # If it is set, it was worked out from the old max_iters.
         plan.max_iters = max_iters
-    elif max_iters is not None and plan.max_epochs is not None:
-        raise ValueError(_switch_message("max_epochs", "max_iters"))
-
-
-def _switch_message(old: str, new: str) -> str:
-    return (
-        f"this engine last ran with {old}, and cannot go on with {new}. To start afresh, "
-        f"set engine.state.{old} = None first."
-    )
+    elif (None, None) not in ((max_epochs, max_iters), (plan.max_epochs, plan.max_iters)):
+        old, new = ("max_iters", "max_epochs") if max_iters is None else ("max_epochs", "max_iters")
+        raise ValueError(
+            f"this engine last ran with {old}, and cannot go on with {new}. To start afresh, "
+            f"set engine.state.{old} = None first."
+        )
 
 
 def _check_not_passed(name: str, limit: int, reached: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,16 +37,14 @@ class Loop:
         self.step, self.step_takes_engine = step, step_takes_engine(step)
         self.state, self.reports, self.fetcher, self.hook = state, reports, DataFetcher(), RunHook()
         self._control, self._dispatcher, self._extensions = control, dispatcher, extensions
-        self._events = dispatcher.events
-        self._epoch_started_at = 0.0
-        self._finishes_epoch = True
+        self._events, self._iteration_completed = dispatcher.events, dispatcher.per_iteration[-1]
+        self._epoch_started_at, self._finishes_epoch = 0.0, True
 
     def _run_epochs(self, engine: Any) -> Pausable:
-        """The loop itself. `fire` is true if there is a request, and `obey` acts on it."""
+        """The loop itself. Each `yield from` is a place where a request may stop or pause it."""
         state, here, reports, fetcher = engine.state, self.state, self.reports, self.fetcher
-        fire, obey, dispatcher = self._fire, self._obey, self._dispatcher
-        step, reported_keys = self.step, reports.routes.seen
-        fetching, fetched, started, completed = dispatcher.per_iteration
+        step, takes_engine, reported_keys = self.step, self.step_takes_engine, reports.routes.seen
+        fetching, fetched, started, completed = self._dispatcher.per_iteration
 
         yield from self._start_run(engine)  # STARTED
         while here.in_epoch or not (here.is_done() or engine.should_terminate):
@@ -54,50 +52,45 @@ class Loop:
                 yield from self._start_epoch(engine)  # EPOCH_STARTED
             with self._epoch_may_end_early(engine):  # TERMINATE_SINGLE_EPOCH, EXCEPTION_RAISED
                 if is_resumed:
-                    yield from obey(engine)
+                    yield from self._obey(engine)
                 while here.epoch_iteration != state.epoch_length:
                     if state.iteration == state.max_iters and here.epoch_iteration:
                         self._stop_at_max_iters(engine)
 
                     state.batch = reports.batch_weight = None
                     if state.dataloader is not None:
-                        dispatcher.last_event = fetching.event  # GET_BATCH_STARTED
+                        engine.last_event_name = fetching.event
                         if not fetching.skip_from <= state.iteration < fetching.skip_until:
-                            yield from obey(engine) if fire(engine, fetching) else ()
+                            yield from self._fire(engine, fetching)  # GET_BATCH_STARTED
                     batch = next(fetcher.batches, END)
                     if batch is END and (batch := (yield from self._restart_data(engine))) is END:
                         break
                     fetcher.taken += 1
                     state.batch, state.output, batch = batch, None, None
                     if state.dataloader is not None:
-                        dispatcher.last_event = fetched.event  # GET_BATCH_COMPLETED
+                        engine.last_event_name = fetched.event
                         if not fetched.skip_from <= state.iteration < fetched.skip_until:
-                            yield from obey(engine) if fire(engine, fetched) else ()
+                            yield from self._fire(engine, fetched)  # GET_BATCH_COMPLETED
 
                     here.epoch_iteration += 1
                     state.iteration += 1
-                    dispatcher.last_event = started.event  # ITERATION_STARTED
+                    engine.last_event_name = started.event
                     if not started.skip_from <= state.iteration < started.skip_until:
-                        yield from obey(engine) if fire(engine, started) else ()
+                        yield from self._fire(engine, started)  # ITERATION_STARTED
                     if reported_keys or here.epoch_iteration == 1:  # The step may pop from it.
                         reports.batch_weight = default_weight(state.batch)
-                    if self.step_takes_engine:
-                        state.output = step(engine, state.batch)
-                    else:
-                        state.output = step(state.batch)
+                    state.output = step(engine, state.batch) if takes_engine else step(state.batch)
                     if state.output is not None:
                         reports.send(state.output)
                     here.ends_epoch = here.epoch_iteration == state.epoch_length
-                    dispatcher.last_event = completed.event  # ITERATION_COMPLETED
-                    is_skipped = completed.skip_from <= state.iteration < completed.skip_until
-                    if not is_skipped and fire(engine, completed):
-                        self._safe_point(engine)
-                        yield from obey(engine)
+                    engine.last_event_name = completed.event
+                    if not completed.skip_from <= state.iteration < completed.skip_until:
+                        yield from self._fire(engine, completed)  # ITERATION_COMPLETED, a save
                 else:
                     fetcher.finish(state.dataloader)
             self._end_epoch(engine)  # EPOCH_COMPLETED
-            self._safe_point(engine)
-            yield from obey(engine)
+            self._safe_point(engine)  # A save
+            yield from self._obey(engine)
 
     def reset(self, is_fresh: bool) -> None:
         """Get ready for a run. The hook may then restore a saved one."""
@@ -123,7 +116,7 @@ class Loop:
                     "EPOCH_STARTED. Call it from the step, or on a batch or iteration event."
                 ) from None
             stopped_early = not request.at_max_iters
-            self._fire(engine, self._events[Events.TERMINATE])
+            self._dispatcher.fire(engine, self._events[Events.TERMINATE])
         is_skipped = self._control.get("stop") == "skip_completed"
         self._complete(engine, Events.COMPLETED, self._control.started_at, is_skipped)
         self.hook.finish(engine, stopped_early)
@@ -145,15 +138,16 @@ class Loop:
         self._dispatcher.fire(engine, handlers, error)
         return True
 
-    def _fire(self, engine: Any, handlers: HandlerList) -> object:
-        """Fire an event. Returns something true if there is then a request, or a vote is due."""
+    def _fire(self, engine: Any, handlers: HandlerList) -> Iterable[None]:
+        """Fire an event. If there is then a request, return what acts on it."""
         self._dispatcher.fire(engine, handlers)
         handlers.update_skip()
-        if (voting := self._control.voting) and handlers.event is Events.ITERATION_COMPLETED:
-            handlers.skip_until = min(handlers.skip_until, voting.next_vote)
-            if engine.state.iteration >= voting.next_vote:
-                return True
-        return self._control.requests
+        if handlers is self._iteration_completed:
+            if voting := self._control.voting:
+                handlers.skip_until = min(handlers.skip_until, voting.next_vote)
+            if self._control.requests or (voting and engine.state.iteration >= voting.next_vote):
+                self._safe_point(engine)
+        return self._obey(engine) if self._control.requests else ()
 
     def _obey(self, engine: Any) -> Pausable:
         """Act on a request to stop, to end the epoch or to pause."""
@@ -162,7 +156,7 @@ class Loop:
         if control.get("stop") or control.get("end_epoch"):
             raise StopRequest("stop" if control.get("stop") else "end_epoch")
         if control.get("pause"):
-            self._fire(engine, self._events[Events.INTERRUPT])
+            self._dispatcher.fire(engine, self._events[Events.INTERRUPT])
             control.request("pause", False)
             yield
 
@@ -183,19 +177,16 @@ class Loop:
     def _start_run(self, engine: Any) -> Pausable:
         self._control.started_at = self._epoch_started_at = time.perf_counter()
         engine.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
-        handlers = self._events[Events.STARTED]
-        if engine.run_record.start == "resumed":  # The first start's reports are in the save.
-            once = [
-                e for e in handlers.entries if e.handler is e.owner and not e.owner.runs_on_resume
-            ]
-            with reporting_to(None), self._dispatcher.disabled(once):
-                self._fire(engine, handlers)
-                self.hook.after_started(engine)
+        resumes = engine.run_record.start == "resumed"
+        entries = self._dispatcher.entries(Events.STARTED) if resumes else []
+        once = [e for e in entries if e.handler is e.owner and not e.owner.runs_on_resume]
+        # On a resume, what the first start reported is in the save.
+        with reporting_to(None if resumes else self.reports), self._dispatcher.disabled(once):
+            self._dispatcher.fire(engine, self._events[Events.STARTED])
+            self.hook.after_started(engine)
+        if resumes:
             self._extensions.call_each(lambda extension: extension.after_resume(engine))
             self.fetcher.keeps_data = True
-        else:
-            self._fire(engine, handlers)
-            self.hook.after_started(engine)
         self._control.vote()
         if not self.state.in_epoch:
             yield from self._obey(engine)
@@ -205,8 +196,7 @@ class Loop:
         state.epoch += 1
         self.reports.epoch.clear()
         set_epoch(state.dataloader, state.epoch - 1)
-        if self._fire(engine, self._events[Events.EPOCH_STARTED]):
-            yield from self._obey(engine)
+        yield from self._fire(engine, self._events[Events.EPOCH_STARTED])
         goes_on = self._finishes_epoch and not self.fetcher.keeps_data and state.epoch_length
         self.state.epoch_iteration = state.iteration % state.epoch_length if goes_on else 0
         self.fetcher.keeps_data = self.state.in_epoch = True
@@ -271,14 +261,12 @@ class Loop:
             elif state.max_iters is not None and state.max_iters < math.inf:
                 state.max_epochs = math.ceil(state.max_iters / count)
             return END
-        if self._fire(engine, self._events[Events.DATALOADER_STOP_ITERATION]):
-            yield from self._obey(engine)
+        yield from self._fire(engine, self._events[Events.DATALOADER_STOP_ITERATION])
         fetcher.close()
         state.batch = None
         # As in Ignite, the fetch is announced again if another event came in between.
-        announced = self._dispatcher.last_event == Events.DATALOADER_STOP_ITERATION
-        if not announced and self._fire(engine, self._events[Events.GET_BATCH_STARTED]):
-            yield from self._obey(engine)
+        if engine.last_event_name != Events.DATALOADER_STOP_ITERATION:
+            yield from self._fire(engine, self._events[Events.GET_BATCH_STARTED])
         batch = next(fetcher.open(state.dataloader), END)
         fetcher.has_ended = batch is END
         if batch is END and not self.state.is_done():
@@ -295,7 +283,7 @@ class Loop:
         """Fire the event that ends an epoch or a run. Its handlers see the time so far."""
         engine.state.times[event.name] = time.perf_counter() - began
         if not is_skipped:
-            self._fire(engine, self._events[event])
+            self._dispatcher.fire(engine, self._events[event])
             engine.state.times[event.name] = time.perf_counter() - began
 
     def _fire_waiting_triggers(self, engine: Any, *units: str) -> None:

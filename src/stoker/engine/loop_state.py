@@ -17,12 +17,9 @@ class LoopState:
         self.counters = counters
         self.in_epoch = False
         """EPOCH_STARTED has fired, and EPOCH_COMPLETED's handlers have not all run."""
-        self.epoch_iteration = 0
-        """The iterations that have begun in this epoch."""
-        self.ends_epoch = False
-        """The latest step was the last of an epoch of known length."""
-        self.epochs_are_equal = True
-        """False once a resume has changed `epoch_length`."""
+        self.epoch_iteration = 0  # The iterations that have begun in this epoch.
+        self.ends_epoch = False  # The latest step was the last of an epoch of known length.
+        self.epochs_are_equal = True  # False once a resume has changed `epoch_length`.
 
     def is_done(self) -> bool:
         """Between epochs: whether the run has reached its limit."""

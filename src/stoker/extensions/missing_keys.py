@@ -9,7 +9,7 @@ import re
 from difflib import SequenceMatcher
 from enum import Enum, auto
 
-from stoker.engine import Engine, extension_of
+from stoker.engine import Engine
 from stoker.events import Events, Priority
 from stoker.messages import suggestion
 
@@ -25,23 +25,18 @@ _ENDINGS = (Events.TERMINATE, Events.INTERRUPT, Events.EXCEPTION_RAISED)
 
 
 class Outlook(Enum):
-    PROMISED = auto()
-    """An evaluation of that name, or its like, has yet to run."""
-    TOO_EARLY = auto()
-    """Something that could report it has yet to run."""
-    POSSIBLE = auto()
-    """Everything has run, but a handler of the user's could still report it."""
-    SUSPECT = auto()
-    """It looks like a slip, but something has yet to run."""
+    PROMISED = auto()  # An evaluation of that name, or its like, has yet to run.
+    TOO_EARLY = auto()  # Something that could report it has yet to run.
+    POSSIBLE = auto()  # Everything has run, but a handler of the user's could still report it.
+    SUSPECT = auto()  # It looks like a slip, but something has yet to run.
     MISSING = auto()
 
 
 def outlook(engine: Engine, key: str) -> Outlook:
-    handlers = [h for h in engine.handlers() if h.event not in _ENDINGS]
-    users = [h for h in handlers if _reports_any_key(h.handler)]
-    writers = [
-        h for h in handlers if not _reports_any_key(h.handler) and h.priority == Priority.WRITER
-    ]
+    pairs = zip(engine.handlers(), engine.dispatcher.entries(), strict=True)
+    handlers = [(h, e.owner) for h, e in pairs if h.event not in _ENDINGS]
+    users = [h for h, owner in handlers if owner is None or owner.reports_any_key]
+    writers = [h for h, _ in handlers if h not in users and h.priority == Priority.WRITER]
     owners = [h for h in writers if key.startswith(f"{getattr(h.handler, 'name', '')}/")]
     if not all(h.has_run for h in owners):
         return Outlook.PROMISED
@@ -73,11 +68,6 @@ def not_reported(engine: Engine, key: str) -> str:
     else:
         fix = suggestion(key, keys) if keys else ' Return {"loss": loss} from the step.'
     return f"{key!r} has not been reported. These keys have: {keys}.{fix}"
-
-
-def _reports_any_key(handler: object) -> bool:
-    owner = extension_of(handler)
-    return owner is None or owner.reports_any_key
 
 
 def _resembles(key: str, other: str) -> bool:

@@ -57,7 +57,7 @@ class Monitor(Extension):
             engine.listen(self._window.add, glob.escape(self._key))
             return
         engine.listen(self._window.add, glob.escape(self._key), source="step")
-        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._begin_epoch)
+        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._window.clear)
         engine.add_event_handler((1, "epoch"), self.__call__)
         # Its siblings too: when "val/loss" comes without "val/acc", the slip can be told at once.
         prefix, slash, _ = self._key.rpartition("/")
@@ -121,9 +121,6 @@ class Monitor(Extension):
             self._reset()
         self._record = engine.run_record
         self._from_handlers.clear()
-
-    def _begin_epoch(self) -> None:
-        self._window.clear()
 
     def _on_handler_report(self, key: str, value: Number | Media, weight: Number) -> None:
         if key == self._key:

@@ -24,8 +24,7 @@ def page_media_name(page: str) -> str:
 class Entry(NamedTuple):
     metadata: dict[str, Any]
     """`row`, its `epoch` and `iteration`, `key`, `kind`, and the `file` or the payload's `size`."""
-    end: int
-    """The offset in the file at which the entry ends."""
+    end: int  # The offset in the file at which the entry ends.
 
 
 class MediaLog:

@@ -8,8 +8,6 @@ from stoker.log.formatting import utf8
 from stoker.log.media_log import MediaLog, page_media_name
 from stoker.log.rows import encode
 from stoker.media import Histogram, Image, Text, Vector, kind_of
-from stoker.messages import describe
-from stoker.plotting.figure import format_of
 from stoker.plotting.goals import Goals
 from stoker.plotting.page.document import FORMATS, render_page
 from stoker.reporting.keys import KeysLike
@@ -39,12 +37,7 @@ class HTML(ChartSink):
         minimize: KeysLike = None,
         maximize: KeysLike = None,
     ) -> None:
-        super().__init__(file_name(self, "filename", filename), keys)
-        if format_of(filename) not in FORMATS:
-            raise ValueError(
-                f"the page's filename is {describe(os.fspath(filename))}, but must end in .html. "
-                'To pick what is shown, write HTML(keys=["loss"]).'
-            )
+        super().__init__(file_name(self, "filename", filename, FORMATS), keys)
         check_texts(x=x, title=title)
         self._x, self._title, self._goals = x, title, Goals(minimize, maximize)
         self.key_patterns = [*self.key_patterns, *self._goals.patterns]

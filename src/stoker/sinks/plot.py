@@ -3,7 +3,7 @@
 import os
 
 from stoker.arguments import check_texts, file_name
-from stoker.messages import describe, warn
+from stoker.messages import warn
 from stoker.plotting.curves import panels, x_axis
 from stoker.plotting.figure import FORMATS, MAX_PANELS, format_of, render_figure
 from stoker.reporting.keys import KeysLike
@@ -30,14 +30,8 @@ class Plot(ChartSink):
         *,
         keys: KeysLike = None,
     ) -> None:
-        self._format = format_of(filename) if isinstance(filename, str | os.PathLike) else ""
-        if self._format not in FORMATS:
-            raise ValueError(
-                f"the plot's filename is {describe(filename)}, but must end in one of "
-                f'{", ".join(FORMATS)}. To pick what is drawn, write Plot(keys=["loss"]).'
-            )
         check_texts(x=x, title=title, xlabel=xlabel, ylabel=ylabel)
-        super().__init__(file_name(self, "filename", filename), keys)
+        super().__init__(file_name(self, "filename", filename, FORMATS), keys)
         self._x, self._title, self._xlabel, self._ylabel = x, title, xlabel, ylabel
         self._warned = False
         # Imported now, so that the first drawing is not charged for it.
@@ -52,4 +46,4 @@ class Plot(ChartSink):
             self._warned = True
             warn(f"Plot draws only {MAX_PANELS} of {len(drawn)} panels. Pick some with keys=.")
         xlabel = x if self._xlabel is None else self._xlabel
-        return render_figure(drawn, self._format, self._title, xlabel, self._ylabel)
+        return render_figure(drawn, format_of(self.output_name), self._title, xlabel, self._ylabel)

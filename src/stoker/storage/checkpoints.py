@@ -27,8 +27,7 @@ class Stored(NamedTuple):
 class Found(NamedTuple):
     path: Path
     manifest: dict[str, Any]
-    damaged: list[Path]
-    """The newer ones that were passed over."""
+    damaged: list[Path]  # The newer ones that were passed over.
 
 
 def stored_in(folder: Path) -> list[Stored]:

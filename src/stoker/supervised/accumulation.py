@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.distributed import fsdp
+from stoker.distributed import ddp, fsdp
 from stoker.engine import Engine, Extension
 from stoker.events import Events, Priority
 from stoker.supervised.replicas import Replicas
@@ -49,7 +49,9 @@ class GradientAccumulation(Extension):
             self._replicas.mark_loaded_gradients()
         self._was_loaded = False
         self._is_last = self._batches + 1 >= self._length or engine.loop.state.is_last_iteration()
-        self._syncs = bool(self._replicas) and (self._is_last or self._replicas.must_sync())
+        self._syncs = bool(self._replicas) and (
+            self._is_last or ddp.must_sync(self._replicas.wrappers)
+        )
         if self._replicas and not self._syncs:
             return self._replicas.without_gradient_sync()
         return nullcontext()

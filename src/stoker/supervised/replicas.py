@@ -23,9 +23,6 @@ class Replicas:
     def __bool__(self) -> bool:
         return bool(self.wrappers or self.sharded)
 
-    def must_sync(self) -> bool:
-        return any(map(ddp.must_sync_gradients, self.wrappers))
-
     @contextmanager
     def without_gradient_sync(self) -> Iterator[None]:
         """Encloses a forward and a backward pass."""

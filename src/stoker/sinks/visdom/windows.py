@@ -27,8 +27,7 @@ class Style(NamedTuple):
     legend: dict[str, str] | list[str]
     prefix: str
     """Starts each window's name, so that runs in one environment do not draw over each other."""
-    owner: str
-    """Marks the sink's own lines."""
+    owner: str  # Marks the sink's own lines.
 
 
 class Windows:

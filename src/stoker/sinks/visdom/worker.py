@@ -12,8 +12,7 @@ class BackgroundWorker:
     """Calls `task` soon after each `wake`, and every few seconds besides, until `finish`."""
 
     def __init__(self, task: Callable[[], None]) -> None:
-        self.failure: Exception | None = None
-        """What the latest call raised, if anything."""
+        self.failure: Exception | None = None  # What the latest call raised, if anything.
         self._woken, self._finishing = threading.Event(), threading.Event()
         self._is_abandoned = False
         self._thread = threading.Thread(
