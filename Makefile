@@ -1,31 +1,60 @@
-# Each target sets up what it needs, in .venv.
+# Each target but test-gpu sets up what it needs, in .venv.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark ipopt
+# A file's tests stay together and in order, since they may share ranks or a server. The variable
+# lets the tests fork on macOS.
+PYTEST := OBJC_DISABLE_INITIALIZE_FORK_SAFETY=YES $(BIN)/python -m pytest \
+	--numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
+
+.PHONY: demo test test-fast test-gpu lint benchmark chromium visdom ipopt
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.installed-test $(VENV)/visdom/.installed
-	@.ci/install-ipopt $(BIN)/python || echo "The tests that need cyipopt will be skipped."
-	$(BIN)/python -m pytest
+# What cannot be set up here is no error: the tests name what they had to skip.
+test: $(VENV)/.installed-test
+	@echo "Setting up Chromium, Visdom and cyipopt, where possible. See $(VENV)/setup.log."
+	@{ $(MAKE) -k chromium visdom; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
+	$(PYTEST)
 
-ipopt: $(VENV)/.installed-examples
-	.ci/install-ipopt $(BIN)/python
+test-fast: $(VENV)/.installed-test
+	$(PYTEST) -m "not slow"
+
+# Installs nothing. The machine's own pytest plugins stay out, since their warnings would be errors.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --gpu tests
+	$(PYTHON) -m benchmarks.gpu
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed-benchmarks ipopt
 	$(BIN)/python -m benchmarks
 
+# Playwright's own build, if the machine has no browser.
+chromium: $(VENV)/.installed-test
+	$(BIN)/python tests/requirements.py chromium || \
+		PLAYWRIGHT_BROWSERS_PATH="$(abspath $(VENV))/browsers" \
+		PLAYWRIGHT_DOWNLOAD_CONNECTION_TIMEOUT=5000 \
+		$(BIN)/python -m playwright install --only-shell chromium
+
+visdom: $(VENV)/visdom/.installed
+
+ipopt: $(VENV)/.installed-examples
+	.ci/install-ipopt $(BIN)/python --system
+
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Stoker needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 # The server that the tests start. It has an environment of its own, because the release for
 # Python 3.11 builds only with an old setuptools.

@@ -1,23 +1,41 @@
+import multiprocessing
+import os
+import socket
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.load_profile("seeded")
+pytest_plugins = ["requirements", "gpu_only"]
 
+if find_spec("hypothesis"):  # A GPU machine may lack it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+    settings.load_profile("seeded")
+
+# Tests run side by side, so each of them, and each process that it starts, keeps to one thread.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+# Otherwise gloo listens wherever the host's name leads.
+os.environ["GLOO_SOCKET_IFNAME"] = next(
+    (name for _, name in socket.if_nameindex() if name == "lo0"), "lo"
+)
+
+# The tests start thousands of loader workers, and a spawned one takes seconds to import torch.
+# The tests that are about spawning ask for it.
+multiprocessing.set_start_method("fork", force=True)
+
+SLOW = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+EXAMPLES_THAT_NEED_IPOPT = ("says[solvers.md]", "optimum.minimize")
 
 
 def pytest_collection_modifyitems(items):
-    if find_spec("cyipopt") is None:
-        for item in items:
-            is_example = item.nodeid.endswith(("says[solvers.md]", "optimum.minimize"))
-            if is_example or item.get_closest_marker("ipopt"):
-                item.add_marker(pytest.mark.skip("needs cyipopt: run `make ipopt`"))
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    for item in items:
+        names = {item.name, item.name.partition("[")[0], *getattr(item, "fixturenames", ())}
+        if names & SLOW:
+            item.add_marker(pytest.mark.slow)
+        if item.nodeid.endswith(EXAMPLES_THAT_NEED_IPOPT):
+            item.add_marker(pytest.mark.ipopt)

@@ -2,32 +2,24 @@
 
 import json
 import math
-import os
-import shutil
 import warnings
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from requirements import require
 from sink_parts import ODD_KEYS, job, page_data, pixels_of
 
 from stoker import sinks
 from stoker.cli.main import main
 from stoker.media import Image, Text
 
-BROWSERS = ["chromium", "chromium-browser", "google-chrome"]
 BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.fail(
-            "These tests need Chromium or Chrome. Install one (apt install chromium), or set "
-            "CHROMIUM to its path.",
-            pytrace=False,
-        )
+    path = require("chromium")
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update"]
         yield playwright.chromium.launch(executable_path=path, args=flags)

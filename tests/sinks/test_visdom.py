@@ -8,17 +8,16 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 import urllib.request
 import uuid
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 from parts import echo
+from requirements import require
 from sink_parts import ODD_KEYS, job, pixels_of
 
 from stoker import Engine, Events, sinks
@@ -26,7 +25,6 @@ from stoker.extensions import Evaluate, LogReport
 from stoker.media import Text
 from stoker.sinks.visdom import courier
 
-PYTHON = Path(os.environ.get("VISDOM_PYTHON") or Path(sys.prefix, "visdom/bin/python"))
 START = """
 import sys
 from visdom.server.run_server import start_server
@@ -43,19 +41,14 @@ def eventually(condition, seconds=60):
 
 class Server:
     def __init__(self, folder, base_url=""):
-        if not PYTHON.exists():
-            pytest.fail(
-                f"These tests start a Visdom server, but {PYTHON} is missing. `make test` sets it "
-                "up. Or set VISDOM_PYTHON to an interpreter that has visdom.",
-                pytrace=False,
-            )
+        self.python = require("visdom")
         self.folder, self.base_url, self.process = folder, base_url, None
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
 
     def start(self):
-        command = [PYTHON, "-u", "-c", START, str(self.port), self.folder, self.base_url]
+        command = [self.python, "-u", "-c", START, str(self.port), self.folder, self.base_url]
         with open(self.folder / "output", "w") as output:
             self.process = subprocess.Popen(
                 command, stdout=output, stderr=output, env=os.environ | {"HOME": str(self.folder)}

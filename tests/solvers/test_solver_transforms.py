@@ -105,7 +105,7 @@ def compile_whole():
 @pytest.mark.parametrize(
     ("kind", "backend"),
     [
-        ("gradient", "inductor"),
+        pytest.param("gradient", "inductor", marks=pytest.mark.compiler),
         ("gradient", "eager"),
         ("jacobian", "aot_eager"),
         ("vjp", "aot_eager"),
