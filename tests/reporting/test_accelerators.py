@@ -117,6 +117,7 @@ def test_a_non_finite_value_on_an_accelerator_is_traced_to_its_iteration(moment,
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_cuda_is_not_waited_for_between_rows(tmp_path):
     trainer, data = job("cuda", tmp_path)
     mode = torch.cuda.set_sync_debug_mode

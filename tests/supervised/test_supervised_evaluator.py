@@ -38,6 +38,15 @@ def test_the_three_kinds_of_metric_cover_each_run_alone(device):
     assert results == {"ignite": ACCURACY, "f1": F1, "function": ACCURACY, "loss": loss}
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_batches_are_moved_to_the_device_and_scored_there(device):
+    metrics = {"accuracy": accuracy, "loss": nn.CrossEntropyLoss()}
+    state = create_supervised_evaluator(nn.Dropout(), metrics, device).run(DATA)
+    assert [part.device.type for part in state.output] == [device, device]
+    expected = {"accuracy": accuracy(X, Y).item(), "loss": cross_entropy(X, Y).item()}
+    assert state.metrics == pytest.approx(expected)
+
+
 def test_ignites_evaluator_gives_the_same():
     model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
 
