@@ -32,7 +32,7 @@ def make_model():
 
 
 def accuracy(logits, labels):
-    return (logits.argmax(1) == labels).double().mean()
+    return (logits.argmax(1) == labels).float().mean()
 
 
 def main():

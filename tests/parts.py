@@ -1,6 +1,9 @@
 """Small parts that several test files build with."""
 
+import errno
+import io
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -50,6 +53,16 @@ def files_in(folder):
     return sorted(
         path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
     )
+
+
+class FullDisk(io.FileIO):
+    """A file that takes no bytes, as /dev/full does on the systems that have it."""
+
+    def __init__(self):
+        super().__init__(os.devnull, "w")
+
+    def write(self, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class Remote(torch.Tensor):

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from jobs import Job, Samples, bits, checkpoints_in, contents_of, make_model
-from parts import idle
+from parts import FullDisk, idle
 from torch.utils.data import DataLoader
 
 from stoker import Engine, Events, load_checkpoint
@@ -202,9 +202,8 @@ def test_a_full_disk_is_named_and_leaves_older_checkpoints_and_nothing_else(
     before = contents_of(tmp_path)
 
     def open_on_full_disk(path, mode, **options):
-        return open(
-            "/dev/full" if path.name == "rank-0.pt" and "w" in mode else path, mode, **options
-        )
+        is_full = path.name == "rank-0.pt" and "w" in mode
+        return FullDisk() if is_full else open(path, mode, **options)
 
     monkeypatch.setattr(files, "open", open_on_full_disk, raising=False)
     job = Job(data, tmp_path, background=background)

@@ -246,8 +246,7 @@ def test_a_handler_that_the_run_attached_is_missed_aloud(tmp_path):
 
 
 @pytest.fixture
-def group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def group(tmp_path):
     distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     yield
     distributed.destroy_process_group()

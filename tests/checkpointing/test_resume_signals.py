@@ -34,6 +34,7 @@ def data(kind=DataLoader, **options):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    torch.multiprocessing.set_start_method("fork", force=True)
     out = sys.argv[1]
 """
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import subprocess
 import sys
@@ -199,14 +198,11 @@ dist.destroy_process_group()
 
 def test_real_ranks_take_their_place_from_the_process_group(tmp_path):
     (tmp_path / "lengths").write_text(json.dumps(LENGTHS))
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     ranks = []
     for rank in "01":
         with (tmp_path / "lengths").open() as lengths:
             command = [sys.executable, "-c", RANK, tmp_path, rank]
-            ranks.append(
-                subprocess.Popen(command, stdin=lengths, stdout=subprocess.PIPE, env=environment)
-            )
+            ranks.append(subprocess.Popen(command, stdin=lengths, stdout=subprocess.PIPE))
     try:
         texts = [process.communicate(timeout=120)[0] for process in ranks]
     finally:

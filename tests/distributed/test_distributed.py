@@ -278,7 +278,8 @@ def test_an_error_on_one_rank_ends_all_and_only_one_on_all_can_end_an_epoch(resu
 
 
 def test_without_a_launcher_setup_joins_nothing():
-    assert stoker.distributed.setup().type == ("cuda" if torch.cuda.is_available() else "cpu")
+    accelerators = [name for name in ("cuda", "mps", "xpu") if getattr(torch, name).is_available()]
+    assert stoker.distributed.setup().type == next(iter(accelerators), "cpu")
     assert not distributed.is_initialized()
     assert list(ShardSampler(VALUES)) == list(range(5))
 

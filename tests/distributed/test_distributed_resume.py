@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from jobs import Killed, Samples, checkpoints_in, kill, noise, seed_all
-from parts import column, read_rows, timeless
+from parts import FullDisk, column, read_rows, timeless
 from ranks import __file__ as launcher
 from ranks import launch, output_of, torchrun
 from torch import distributed, nn
@@ -216,7 +216,7 @@ def resized(out, rank):
 def one_rank_cannot_write(out, rank):
     Job(out, "ddp").run(2)
     if rank == 1:
-        files.open = lambda path, mode, **rest: open("/dev/full", mode, **rest)  # noqa: SIM115
+        files.open = lambda path, mode, **rest: FullDisk()
     try:
         with pytest.raises((OSError, RuntimeError), match="No space left") as caught:
             Job(out, "ddp").run()

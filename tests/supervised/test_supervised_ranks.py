@@ -1,7 +1,6 @@
 """The ready-made steps under DDP and FSDP2. One start of two real processes runs all the cases."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -18,10 +17,9 @@ TORCHRUN = (
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     command = [sys.executable, *TORCHRUN.split(), supervised_job.__file__, folder]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=environment) as launcher:
+    with subprocess.Popen(command) as launcher:
         try:
-            assert launcher.wait(timeout=150) == 0
+            assert launcher.wait(timeout=600) == 0
         finally:
             launcher.terminate()  # It then ends its workers, which a kill would leave behind.
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
