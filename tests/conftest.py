@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import socket
@@ -39,3 +40,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.nodeid.endswith(EXAMPLES_THAT_NEED_IPOPT):
             item.add_marker(pytest.mark.ipopt)
+
+
+def pytest_collection_finish():
+    # Otherwise each collection of garbage, and each search for a script's unnamed objects, goes
+    # through all that the test files have imported.
+    gc.collect()
+    gc.freeze()
