@@ -120,6 +120,8 @@ def main(argv=None):
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error(f"there is no GPU: torch {torch.__version__} finds no CUDA device.")
 
+    torch.set_num_threads(1)
+
     def clock():
         torch.get_device_module(device).synchronize(device)
         return time.perf_counter()
