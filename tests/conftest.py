@@ -35,7 +35,7 @@ EXAMPLES_THAT_NEED_IPOPT = ("says[solvers.md]", "optimum.minimize")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        names = {item.name, item.name.partition("[")[0], *getattr(item, "fixturenames", ())}
+        names = {item.name.partition("[")[0], *getattr(item, "fixturenames", ())}
         if names & SLOW:
             item.add_marker(pytest.mark.slow)
         if item.nodeid.endswith(EXAMPLES_THAT_NEED_IPOPT):

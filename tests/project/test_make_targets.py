@@ -59,7 +59,7 @@ def test_the_fast_tests_cover_every_package():
 def test_each_name_in_the_list_of_slow_tests_exists():
     source = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     lines = (ROOT / "tests/slow.txt").read_text().splitlines()
-    names = {line.partition("[")[0] for line in lines if line and not line.startswith("#")}
+    names = {line for line in lines if line and not line.startswith("#")}
     assert names - set(re.findall(r"^def (\w+)", source, re.M)) == set()
 
 
