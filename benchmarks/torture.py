@@ -169,6 +169,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork")  # For the loaders' workers too.
     with tempfile.TemporaryDirectory() as folder:
         tally = torture(arguments.kills, arguments.seed, Path(folder))
     for name in sorted(

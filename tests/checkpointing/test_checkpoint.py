@@ -293,7 +293,8 @@ def test_a_rate_computed_with_numpy_is_saved_and_restored(tmp_path, number):
 
     exact_at([3], tmp_path, script, max_epochs=2)
     rate = load_checkpoint(tmp_path / "3")["optimizer"]["param_groups"][0]["lr"]
-    assert (type(rate), rate) == (number, 0.05 * np.cos(number(8 / 9)))
+    expected = 0.05 * np.cos(number(8 / 9))  # Before NumPy 2, a float64 for either.
+    assert (type(rate), rate) == (type(expected), expected)
 
 
 def test_an_optimizers_state_keeps_its_precision_and_a_rate_its_tensor(tmp_path):

@@ -77,7 +77,7 @@ def test_a_wrong_entry_is_located_however_small_it_is_near_x(index):
 
 
 def test_many_wrong_entries_are_reported_in_part():
-    result = check_gradient(weighted(times_at(range(100), 2)), spread(100, 100))
+    result = check_gradient(weighted(times_at(np.arange(100), 2)), spread(100, 100))
     assert result.cause == "entries"
     assert "at least 10" in str(result)
     assert set(result.indices) < set(range(100))
