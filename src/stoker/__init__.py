@@ -19,28 +19,11 @@ if TYPE_CHECKING:
     from stoker.supervised.trainer import create_supervised_trainer
 
 __all__ = [
-    "Engine",
-    "EventEnum",
-    "Events",
-    "Extension",
-    "Priority",
-    "RemovableEventHandle",
-    "State",
-    "Window",
-    "create_supervised_evaluator",
-    "create_supervised_trainer",
-    "data",
-    "distributed",
-    "extensions",
-    "live",
-    "load_checkpoint",
-    "media",
-    "read_log",
-    "report",
-    "rnn",
-    "sinks",
+    "Engine", "EventEnum", "Events", "Extension", "Priority", "RemovableEventHandle", "State",
+    "Window", "create_supervised_evaluator", "create_supervised_trainer", "data", "distributed",
+    "extensions", "live", "load_checkpoint", "media", "read_log", "report", "rnn", "sinks",
     "solvers",
-]
+]  # fmt: skip
 
 _DEFINED_IN = {
     "checkpointing.loading": ["load_checkpoint"],

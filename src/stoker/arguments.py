@@ -25,6 +25,14 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive_or_none(name: str, value: Any) -> float | None:
+    is_positive = isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+    if value is not None and not is_positive:
+        problem = f"{name}= is {describe(value)}, not a positive number such as 1.0."
+        raise ValueError(f"{problem} To turn it off, pass None.")
+    return None if value is None else float(value)
+
+
 def check_model(model: object, fix: str = "Put several in a torch.nn.ModuleDict.") -> None:
     if not isinstance(model, Module):
         raise TypeError(f"the model is {describe(model)}, not a torch.nn.Module. {fix}")

@@ -45,14 +45,8 @@ class Periodic(CountFilter):
     def __init__(self, every: int, first: int = 0, stop: float = math.inf) -> None:
         self.every, self.first, self.stop = every, first, stop
 
-    def __call__(self, engine: Any, count: int) -> bool:
-        return (count - self.first) % self.every == 0 and self.first <= count < self.stop
-
     def next_due(self, count: int) -> float:
-        if count < self.first:
-            due = self.first
-        else:
-            due = count + self.every - (count - self.first) % self.every
+        due = max(self.first, count + self.every - (count - self.first) % self.every)
         return due if due < self.stop else math.inf
 
 
@@ -194,6 +188,14 @@ class Events(EventEnum):
     TERMINATE = "terminate"
     TERMINATE_SINGLE_EPOCH = "terminate_single_epoch"
     INTERRUPT = "interrupt"
+
+
+ITERATION_EVENTS = (
+    Events.GET_BATCH_STARTED,
+    Events.GET_BATCH_COMPLETED,
+    Events.ITERATION_STARTED,
+    Events.ITERATION_COMPLETED,
+)
 
 
 def is_event(candidate: object) -> TypeGuard[Event]:

@@ -490,7 +490,7 @@ def test_a_long_replay_says_so_and_names_the_loader_that_skips(tmp_path, monkeyp
         return torch.stack(samples)
 
     resumed(lambda: augmented(num_workers=1, collate_fn=slowly), tmp_path, [3])
-    assert "Loading 3 batches again to find the run's place. stoker.data.DataLoader" in (
+    assert "Loading 3 batches again, to resume after them. stoker.data.DataLoader" in (
         capsys.readouterr().err
     )
 

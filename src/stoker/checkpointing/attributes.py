@@ -31,7 +31,7 @@ class StateAttributes:
         state.__dict__ = dict(vars(state).items())
         for name, value in _users(state).items():
             if (total := _checksum(value)) != self._left.get(name, _MISSING):
-                self._settings[name] = (total, plain_ones({name: value}, _LARGEST_COPY))
+                self._settings[name] = (total, encode_savable({name: value}, _LARGEST_COPY))
 
     def note_start(self, state: State) -> None:
         values = _users(state).items()
@@ -76,13 +76,13 @@ class StateAttributes:
 
 
 def scalars_of(holder: object) -> dict[str, Any]:
-    """Such as a dropout's rate, which handlers set as a run goes on."""
+    """An object's public numbers and strings, such as a dropout's rate, which handlers may set."""
     attributes = getattr(holder, "__dict__", {}).items()
     return {k: v for k, v in attributes if type(v) in (int, float, bool, str) and k[0] != "_"}
 
 
-def plain_ones(values: Mapping[Any, Any], most_bytes: int) -> dict[Any, Any]:
-    """Encoded copies. Nobody asked for these, so one that cannot be saved is no error."""
+def encode_savable(values: Mapping[Any, Any], most_bytes: int) -> dict[Any, Any]:
+    """Encoded copies of those values that are small and can be saved. The others are left out."""
     kept: dict[Any, Any] = {}
     for key, value in values.items():
         plain = _encoded({key: value})
@@ -111,7 +111,7 @@ def _checksum(value: object) -> int | None:
 
 
 def _outline(value: object) -> int:
-    """0 unless it is a container with something in it."""
+    """A sampled checksum of a container that cannot be saved. 0 for anything else."""
     if isinstance(value, dict | list | deque) and value:
         items = list(value.values() if isinstance(value, dict) else value)
         return sampled_checksum([len(items), items[:32], items[-32:]])

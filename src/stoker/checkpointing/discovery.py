@@ -76,9 +76,8 @@ def pair(
     for by_files in (True, False):
         for entry in list(gained):
             for index, record in enumerate(lost):
-                if record["label"] == entry.label and (
-                    record["files"] == entry.files or not by_files
-                ):
+                has_files = record["files"] == entry.files or not by_files
+                if record["label"] == entry.label and has_files:
                     pairs.append((entry, lost.pop(index)))
                     gained = [other for other in gained if other is not entry]
                     break

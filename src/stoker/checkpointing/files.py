@@ -111,7 +111,7 @@ def read_part(path: Path) -> dict[str, Any]:
 
 
 class _Hashing:
-    """A file that sums what is written to it, and remembers why a write failed."""
+    """A file that computes the checksum of what is written, and remembers why a write failed."""
 
     def __init__(self, file: BinaryIO, abandoned: threading.Event) -> None:
         self._file, self._abandoned = file, abandoned

@@ -13,7 +13,7 @@ from stoker import torch_internals as internals
 from stoker.checkpointing.adapters import Adapter, Parameters
 from stoker.checkpointing.attributes import scalars_of
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
-from stoker.checkpointing.sharded import fitted
+from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import held_gradients, set_held_gradients, sharded_modules
 from stoker.messages import warn
 
@@ -67,7 +67,9 @@ class ModuleAdapter(Adapter):
         bare, present = self._bare, self.holder.state_dict(keep_vars=True)
         wrapped = {bare(name): name for name in present}
         renamed = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
-        renamed.update({name: fitted(value, present.get(name)) for name, value in renamed.items()})
+        renamed.update(
+            {name: shard_like(value, present.get(name)) for name, value in renamed.items()}
+        )
         saved = internals.layer_versions(state) or {}
         paths = (path for path, _ in self.holder.named_modules(remove_duplicate=False))
         versions = {path: saved[bare(path)] for path in paths if bare(path) in saved}
@@ -125,7 +127,7 @@ def load_gradients(parameters: Mapping[str, Tensor], saved: Mapping[str, Any]) -
             parameter.requires_grad, gradient = saved[name]
             if gradient is not None:
                 dtype = parameter.grad_dtype or gradient.dtype
-                gradient = fitted(gradient, parameter).to(parameter.device, dtype, copy=True)
+                gradient = shard_like(gradient, parameter).to(parameter.device, dtype, copy=True)
             parameter.grad = gradient
 
 

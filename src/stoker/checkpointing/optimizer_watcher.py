@@ -23,7 +23,7 @@ from stoker.torch_internals import has_scheduler, tensor_version
 
 
 @dataclass(slots=True)
-class _Trace:
+class _LastStep:
     """How one optimizer's last step left the gradient of one of its parameters."""
 
     optimizer: "weakref.ref[Optimizer]"
@@ -41,7 +41,7 @@ class OptimizerWatcher:
     def __init__(self, engine: Engine, objects: SavedObjects) -> None:
         self._engine, self._objects = engine, objects
         self._thread = threading.get_ident()
-        self._traces: dict[int, _Trace] = {}
+        self._traces: dict[int, _LastStep] = {}
 
     def __enter__(self) -> Self:
         self._hook = register_optimizer_step_post_hook(self._note)
@@ -53,7 +53,7 @@ class OptimizerWatcher:
     def spent(self) -> set[int]:
         """The ids of the parameters whose gradients have been used, and will be dropped unread.
 
-        Any doubt counts as an open accumulation: a larger file is better than another result.
+        If it cannot tell, gradients are saved: a larger file is better than another result.
         """
         spent: set[int] = set()
         for trace in self._traces.values():
@@ -73,7 +73,7 @@ class OptimizerWatcher:
         trace = self._traces.get(id(optimizer))
         if trace is None or trace.optimizer() is not optimizer:
             self._traces = {key: t for key, t in self._traces.items() if t.optimizer() is not None}
-            trace = _Trace(weakref.ref(optimizer), self._engine.state.iteration)
+            trace = _LastStep(weakref.ref(optimizer), self._engine.state.iteration)
             self._traces[id(optimizer)] = trace
         if not trace.is_checked:
             self._check(optimizer, trace)
@@ -87,7 +87,7 @@ class OptimizerWatcher:
         trace.was_dropped = trace.gradient is not None and trace.gradient() is not gradient
         trace.gradient, trace.version = weakref.ref(gradient), tensor_version(gradient)
 
-    def _check(self, optimizer: Optimizer, trace: _Trace) -> None:
+    def _check(self, optimizer: Optimizer, trace: _LastStep) -> None:
         holders = self._objects.holders(self._engine)
         saved = {id(parameter) for parameter in self._objects.parameters().values()}
         unsaved = [p for p in _trained_by(optimizer) if id(p) not in saved]
@@ -150,8 +150,8 @@ def _has_groups(state: object) -> bool:
 
 
 def _not_in_states(tensors: list[Tensor], holders: list[Any]) -> list[Tensor]:
-    """An object of the user's own may save tensors without being a module or an optimizer."""
+    """The tensors that are in no holder's `state_dict`. Any object may save parameters."""
     others = [h for h in holders if tensors and is_stateful(h)]
     values = leaves([holder.state_dict() for holder in others])
-    places = {v.data_ptr() for v in values if isinstance(v, Tensor) and v.layout == torch.strided}
-    return [tensor for tensor in tensors if tensor.data_ptr() not in places]
+    pointers = {v.data_ptr() for v in values if isinstance(v, Tensor) and v.layout == torch.strided}
+    return [tensor for tensor in tensors if tensor.data_ptr() not in pointers]

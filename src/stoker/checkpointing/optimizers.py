@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from stoker.checkpointing.adapters import Adapter, Parameters
 from stoker.checkpointing.serialization import decode, encode_named
-from stoker.checkpointing.sharded import fitted
+from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded
 from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
 
@@ -62,7 +62,9 @@ class OptimizerAdapter(Adapter):
                 loaded = optimizer.state.get(parameter, {})
                 _undo_casts(loaded, state["state"].get(index, {}))
                 if is_sharded(parameter):
-                    loaded.update({key: fitted(value, parameter) for key, value in loaded.items()})
+                    loaded.update(
+                        {key: shard_like(value, parameter) for key, value in loaded.items()}
+                    )
 
 
 def schedulers_in(holder: object) -> Iterator[Any]:
@@ -110,7 +112,7 @@ def _members_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Membe
 
 
 def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
-    """torch matches a state to its parameter by position alone."""
+    """Refuse parameters in another order, since torch matches their states by position alone."""
     now = _members_of(optimizer, parameters)
     sizes, saved_sizes = list(map(len, now)), list(map(len, saved))
     if sizes != saved_sizes:
@@ -125,7 +127,7 @@ def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str
 
 
 def _undo_casts(loaded: Any, saved: Any) -> None:
-    """torch casts a state to its parameter's type, rounding float32 sums of bfloat16 weights."""
+    """Restore the saved dtypes: torch would round the float32 moments of bfloat16 weights."""
     for key, value in saved.items() if isinstance(saved, dict) else ():
         now = loaded.get(key)
         if torch.is_tensor(value) and torch.is_tensor(now) and now.dtype != value.dtype:

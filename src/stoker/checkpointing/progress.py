@@ -1,10 +1,9 @@
 """Saves and loads the engine itself: its loop, its limits, its reports and `engine.state`."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from stoker.checkpointing.attributes import StateAttributes, plain_ones
+from stoker.checkpointing.attributes import StateAttributes, encode_savable
 from stoker.checkpointing.serialization import copied, decode
 from stoker.engine import Engine, State
 
@@ -31,9 +30,9 @@ class Progress:
             **engine.control.state_dict(),
             "limits": [state.max_epochs, state.max_iters],
             "given": {"limits": self._limits, "epoch_length": self._epoch_length},
-            "metrics": plain_ones(state.metrics, _LARGEST_BATCH),
+            "metrics": encode_savable(state.metrics, _LARGEST_BATCH),
             "attributes": self._attributes.save(engine),
-            "latest": plain_ones(latest, _LARGEST_BATCH if needs_batch else _LARGEST_OUTPUT),
+            "latest": encode_savable(latest, _LARGEST_BATCH if needs_batch else _LARGEST_OUTPUT),
         }
 
     def load_position(
@@ -67,8 +66,6 @@ def rescaled(position: int, old_length: int | None, new_length: int) -> int:
 def room_left(state: State, in_epoch: bool) -> int:
     """Positive if the limit lies ahead, 0 if the run is just there, negative if it is past it."""
     if state.max_iters is not None:
-        room = state.max_iters - state.iteration
-    else:
-        room = (state.max_epochs or 0) - state.epoch
-        room += in_epoch and room >= 0
-    return int(math.copysign(bool(room), room))
+        return state.max_iters - state.iteration
+    room = (state.max_epochs or 0) - state.epoch
+    return room + (in_epoch and room >= 0)

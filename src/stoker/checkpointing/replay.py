@@ -165,9 +165,7 @@ class Replay:
             after_first = after_first or self._data_state.rng_state()
             if not has_said and time.perf_counter() - began > _LONG_SECONDS and number < count:
                 has_said = True
-                say(
-                    f"Loading {count:,} batches again to find the run's place. {self._faster_way()}"
-                )
+                say(f"Loading {count:,} batches again, to resume after them. {self._faster_way()}")
         if after_first is not None:
             self._note_draws(after_first)
 
@@ -212,7 +210,7 @@ class Replay:
         if is_read_once(self._data):
             return "A stoker.data.DataLoader over a dataset with indices skips them instead."
         return (
-            "A dataset that keeps its place in a state_dict needs no replay (with workers, in "
+            "A dataset that keeps its position in a state_dict needs no replay (with workers, in "
             "torchdata's StatefulDataLoader), nor does one with indices in stoker.data.DataLoader."
         )
 

@@ -69,7 +69,7 @@ class Resume:
                 "a resume", lambda: self._load_objects(engine, goes_on)
             )
         if engine.files.is_writer:
-            checkpoints.retire(self._damaged)
+            checkpoints.rename_damaged(self._damaged)
             if not (goes_on and self._is_in_memory):
                 say(self._news(engine, goes_on))
         self._rng_state = global_rng_state()

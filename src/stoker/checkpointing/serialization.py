@@ -44,7 +44,7 @@ class NotPlain(TypeError):
 
 
 def encode(state: Any, *, devices: bool = True) -> Any:
-    """New containers around the same tensors. With `devices`, each notes where it lives."""
+    """Copies containers, not tensors. With `devices`, each tensor is tagged with its device."""
     return _rebuild(state, lambda value: _encoded(value, devices), _is_long_table)
 
 
@@ -60,7 +60,7 @@ def encode_named(name: str, state: Any, *, devices: bool = True) -> Any:
 
 
 def decode(state: Any, *, devices: bool = True) -> Any:
-    """What was encoded. Without `devices`, or if theirs is missing, tensors stay on the CPU."""
+    """Undoes `encode`. Without `devices`, or if theirs is missing, tensors stay on the CPU."""
     return _rebuild(state, lambda value: _decoded(value, devices), _is_tagged)
 
 
@@ -82,7 +82,7 @@ def copied(state: Any) -> Any:
 
 
 def like(original: Tensor, values: Tensor) -> Tensor:
-    """`values`, as a parameter or with a gradient asked for if the original is so."""
+    """`values` with the original's `requires_grad`, and as a `Parameter` if that is one."""
     if type(original) is torch.nn.Parameter:
         return torch.nn.Parameter(values.detach(), original.requires_grad)
     return values.detach().requires_grad_(original.requires_grad)
@@ -147,7 +147,7 @@ def _is_tagged(value: Any) -> bool:
 
 
 def _is_long_table(value: Any) -> bool:
-    """A log, say. torch would call back into Python for each of its keys and numbers."""
+    """Whether it is a long list of flat dicts, such as a log. JSON saves those much faster."""
     return (
         type(value) is list
         and len(value) >= _MANY_ROWS
@@ -205,7 +205,7 @@ def _loadable(value: Any) -> Any:
 
 
 def _loads(value: object) -> bool:
-    """torch may have been told to trust other types. It has the last word on what they hold."""
+    """Whether torch loads it with `weights_only=True`, as after `add_safe_globals`."""
     trusted = (each[0] if isinstance(each, tuple) else each for each in get_safe_globals())
     if type(value) is not bytearray and not any(type(value) is each for each in trusted):
         return False  # Without pickling it, which could take long or fail in any way.

@@ -1,4 +1,4 @@
-"""Tensors that are spread over the ranks, as FSDP2's are, in `torch.distributed.checkpoint`."""
+"""Saves and loads sharded tensors, such as FSDP2's, with `torch.distributed.checkpoint`."""
 
 import pickle
 import warnings
@@ -26,11 +26,11 @@ _TRUSTED = {
 
 
 def take_out(state: Any, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    """The state with a note in place of each such tensor, and those tensors by key.
+    """The state with a placeholder for each sharded tensor, and those tensors by key.
 
-    The note names a parameter that is spread in the same way, however that is at the resume.
+    The placeholder names a parameter that is sharded alike, whose sharding a resume copies.
     """
-    models = {_spread(p): name for name, p in parameters.items() if is_sharded(p)}
+    models = {_sharding(p): name for name, p in parameters.items() if is_sharded(p)}
     tensors: dict[str, Tensor] = {}
 
     def note(tensor: Tensor) -> Any:
@@ -38,7 +38,7 @@ def take_out(state: Any, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, 
             return tensor
         key = str(len(tensors))
         tensors[key] = tensor.detach()
-        return (SHARDED, key, tuple(tensor.shape), tensor.dtype, models.get(_spread(tensor)))
+        return (SHARDED, key, tuple(tensor.shape), tensor.dtype, models.get(_sharding(tensor)))
 
     return map_tensors(state, note), tensors
 
@@ -46,7 +46,7 @@ def take_out(state: Any, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, 
 def write(folder: Path, tensors: dict[str, Tensor], group: Any) -> None:
     from torch.distributed import checkpoint
 
-    _hush()
+    _hide_warnings()
     writer = checkpoint.FileSystemWriter(folder / FOLDER)
     try:
         checkpoint.save(tensors, storage_writer=writer, process_group=group, no_dist=not group)
@@ -56,7 +56,7 @@ def write(folder: Path, tensors: dict[str, Tensor], group: Any) -> None:
 
 
 def put_back(state: Any, folder: Path, parameters: Mapping[str, Tensor]) -> Any:
-    """Each rank reads only its share. Without a parameter to go by, a tensor comes whole."""
+    """Undoes `take_out`. Each rank reads its shard, or all if there is no sharded parameter."""
     if not (folder / FOLDER).exists():
         return state
     from torch.distributed import checkpoint
@@ -78,7 +78,7 @@ def put_back(state: Any, folder: Path, parameters: Mapping[str, Tensor]) -> Any:
 
     state = map_tagged(state, SHARDED, make)
     if tensors:
-        _hush()
+        _hide_warnings()
         try:
             checkpoint.load(tensors, storage_reader=Reader(folder / FOLDER), no_dist=True)
         except checkpoint.CheckpointException as error:
@@ -86,8 +86,8 @@ def put_back(state: Any, folder: Path, parameters: Mapping[str, Tensor]) -> Any:
     return state
 
 
-def fitted(value: Any, target: Any) -> Any:
-    """A whole tensor, spread as the target is, if that is spread."""
+def shard_like(value: Any, target: Any) -> Any:
+    """Shard a full tensor as the target is sharded. Anything else is returned as it is."""
     if isinstance(value, Tensor) and is_sharded(target) and not is_sharded(value):
         from torch.distributed.tensor import distribute_tensor
 
@@ -97,17 +97,17 @@ def fitted(value: Any, target: Any) -> Any:
     return value
 
 
-def _hush() -> None:
-    """Warnings that users can do nothing about. `catch_warnings` is not safe in a thread."""
+def _hide_warnings() -> None:
+    """Hide warnings that users cannot act on. `catch_warnings` is not safe in a thread."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage is deprecated")
 
 
-def _spread(tensor: Any) -> Any:
+def _sharding(tensor: Any) -> Any:
     return tensor.shape, tensor.placements, tensor.device_mesh
 
 
 class _Unpickler(pickle.Unpickler):
-    """torch keeps its index of the shards as a pickle, which it would load whatever it held."""
+    """Loads torch's index of the shards, which is a pickle, without running arbitrary code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):

@@ -31,7 +31,7 @@ class Writer:
         coordinator: Coordinator,
         on_failure: Callable[[], object] | None,
     ) -> str:
-        """Returns its name. Without `on_failure` the write is waited for, so nothing is copied."""
+        """Returns the checkpoint's name. Only with `on_failure` may it go to the background."""
         self.wait()
         self._abandoned.clear()
         name = checkpoints.next_name(folder, contents.summary["iteration"])
@@ -93,13 +93,13 @@ class _Buffers:
             if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
                 return like(original, tensor.to("cpu", copy=True))
             form = (tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
-            place = (tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), form)
-            if place not in copies:  # Tied weights stay one tensor.
+            identity = (tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), form)
+            if identity not in copies:  # Tied weights stay one tensor.
                 buffer = spare[form].pop() if spare.get(form) else _buffer_for(tensor)
                 self._used.setdefault(form, []).append(buffer)
-                copies[place] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                copies[identity] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
                 devices.add(tensor.device)
-            return like(original, copies[place])
+            return like(original, copies[identity])
 
         with torch.inference_mode(False):
             result = map_tensors(state, copy_one)

@@ -56,9 +56,8 @@ def _figure(
     x = x_axis(logs, x)
     drawn = panels(logs, x, keys)
     if not drawn:
-        raise ValueError(
-            f"{', '.join(log.name for log in logs)}: there are no numbers to draw yet."
-        )
+        names = ", ".join(log.name for log in logs)
+        raise ValueError(f"{names}: there are no numbers to draw yet.")
     if len(drawn) > figure.MAX_PANELS:
         note = f"drawing {figure.MAX_PANELS} of {len(drawn)} panels. Pick some with --keys."
         print(f"stoker: {note}", file=sys.stderr)

@@ -85,7 +85,7 @@ class Seeding:
 
 
 class Seeds(NamedTuple):
-    """One for each library. With the same one, torch and NumPy would draw the same bits."""
+    """A seed for each library. With the same seed, torch and NumPy would draw the same bits."""
 
     for_torch: int
     for_numpy: int

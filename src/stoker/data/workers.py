@@ -78,14 +78,14 @@ class _IgnoreSignals:
 
 
 def _follow_parent() -> None:
-    """An orphan that has batches queued would otherwise wait for their reader for ever."""
+    """Exit with the parent. An orphan with queued batches would wait for a reader for ever."""
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(0)
 
 
 def _terminate_by_kill(process: Any) -> None:
-    """torch and multiprocessing end a stuck worker with a SIGTERM, and then wait for it."""
+    """Make `terminate` kill. torch calls it on a stuck worker, which now ignores SIGTERM."""
     process.terminate = functools.partial(type(process).kill, weakref.proxy(process))
 
 

@@ -51,7 +51,7 @@ def set_held_gradients(modules: list[Any], held: Mapping[int, Tensor]) -> None:
 
 
 def reduce_held_gradients(modules: list[Any]) -> None:
-    """Do what the end of a backward pass would have done with the sync on."""
+    """Reduce the held gradients, as the end of a backward pass does when the sync is on."""
     states = [module._get_fsdp_state() for module in modules]
     for state in states:
         state._lazy_init()

@@ -10,18 +10,12 @@ from stoker.engine.extension import Extension
 from stoker.engine.handlers import HandlerEntry, HandlerList
 from stoker.engine.state import State
 from stoker.engine.triggers import Point, invalid_trigger, points_of
-from stoker.events import Events, Priority, is_event, is_priority, split_events
+from stoker.events import ITERATION_EVENTS, Events, Priority, is_event, is_priority, split_events
 from stoker.messages import describe, name_of, suggestion
 from stoker.reporting.reports import Reports, Scope
 
 EVENTS_WITH_VALUE = (Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH)
 
-_PER_ITERATION = (
-    Events.GET_BATCH_STARTED,
-    Events.GET_BATCH_COMPLETED,
-    Events.ITERATION_STARTED,
-    Events.ITERATION_COMPLETED,
-)
 _INHERITED: Any = {"step": "iteration", "iteration": "iteration", "outside": "outside"}
 
 
@@ -33,7 +27,7 @@ class Dispatcher:
         self.events: dict[Any, HandlerList] = {
             event: HandlerList(event, State.event_to_attr.get(event)) for event in Events
         }
-        self.per_iteration = [self.events[event] for event in _PER_ITERATION]
+        self.per_iteration = [self.events[event] for event in ITERATION_EVENTS]
         self.caller = "the step"  # The label of the handler that is running.
         self.attaching: Extension | None = None
         """The extension whose `attach` is running. It owns what is added meanwhile."""
@@ -78,10 +72,8 @@ class Dispatcher:
         for index, (point, kind) in enumerate(zip(points, kinds, strict=True)):
             self._serial += index == 0 or point.unit is None
             priority = _priority_of(handler) if point.priority is None else point.priority
-            when = (point.filter, priority, self._serial, point.unit, _scope_of(point))
-            entry = HandlerEntry(
-                point.event, handler, calls[kind], *when, owner, _label(handler, owner)
-            )
+            when = (point.event, point.filter, priority, self._serial, point.unit, _scope_of(point))
+            entry = HandlerEntry(handler, calls[kind], owner, _label(handler, owner), *when)
             self.events[point.event].add(entry)
         return range(first, self._serial + 1)
 
@@ -198,6 +190,6 @@ def _priority_of(handler: object) -> float:
 
 
 def _scope_of(point: Point) -> Scope | None:
-    if point.event in _PER_ITERATION[1:] or point.unit in ("iteration", "second"):
+    if point.event in ITERATION_EVENTS[1:] or point.unit in ("iteration", "second"):
         return "iteration"
     return "outside" if point.event in list(Events) else None

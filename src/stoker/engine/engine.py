@@ -283,9 +283,8 @@ class Engine:
             if not loop.hook.restore(self, data):
                 return None
             self._run = self._run_and_close()
-        self.logger.info(
-            "Run %s at iteration %d.", "goes on" if state.iteration else "starts", state.iteration
-        )
+        verb = "goes on" if state.iteration else "starts"
+        self.logger.info("Run %s at iteration %d.", verb, state.iteration)
         return self._run
 
     def _run_and_close(self) -> Pausable:

@@ -21,18 +21,18 @@ _DESCRIBES = {
 """A subclass that overrides one of these methods does not inherit what was declared about it."""
 
 
-def _attaching_whole(hook: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
+def _through_extend(method: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
     """Make `extension.attach(engine)`, a habit from Ignite, mean `engine.extend(extension)`.
 
-    Otherwise it would run the hook alone, and leave out the trigger without a word.
+    Otherwise it would run only the subclass's method, and silently leave out the trigger.
     """
 
-    @functools.wraps(hook)
+    @functools.wraps(method)
     def attach(self: "Extension", engine: "Engine") -> None:
         if engine.dispatcher.attaching is not self:
             engine.extend(self)
         else:
-            hook(self, engine)
+            method(self, engine)
 
     return attach
 
@@ -80,15 +80,15 @@ class Extension:
         if "name" not in vars(cls) and cls.name in [base.__name__ for base in cls.__mro__]:
             cls.name = cls.__name__
         if "attach" in vars(cls):
-            cls.attach = _attaching_whole(cls.attach)  # type: ignore[method-assign]
-        for declaration, methods in _DESCRIBES.items():
-            if methods & vars(cls).keys() and declaration not in vars(cls):
-                setattr(cls, declaration, True)
+            cls.attach = _through_extend(cls.attach)  # type: ignore[method-assign]
+        for name, methods in _DESCRIBES.items():
+            if name not in next(s for s in map(vars, cls.__mro__) if s.keys() & {name, *methods}):
+                setattr(cls, name, True)
 
     def __call__(self, engine: "Engine") -> None:
         """Do the work. Called on the trigger."""
 
-    @_attaching_whole
+    @_through_extend
     def attach(self, engine: "Engine") -> None:
         """Check the engine, and listen to more events or to reports. Called once, by `extend`."""
 

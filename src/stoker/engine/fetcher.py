@@ -42,7 +42,7 @@ class DataFetcher:
         """If the pass has given all its batches, let it run to its end.
 
         A sampler may draw from its generator or count an epoch there, and workers shut down. A
-        `for` loop gets there before the code below it, so we do before the epoch's handlers.
+        `for` loop does this before the code below it, so the engine does it before EPOCH_COMPLETED.
         """
         is_own_iterator = self.batches is data or (
             self.make_iterator and isinstance(data, Iterator)

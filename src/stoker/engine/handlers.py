@@ -47,17 +47,16 @@ class HandlerInfo(NamedTuple):
 class HandlerEntry:
     """One handler on one event."""
 
-    event: Any
     handler: Callable[..., Any]
     call: Call
+    owner: Extension | None  # The extension that it belongs to, and is removed with.
+    label: str  # A name that it has on every rank.
+    event: Any
     filter: Filter | None
     priority: float
     serial: int  # Counts attachments. The entries of one tuple trigger share it.
     unit: str | None  # The unit of that tuple, if there was one.
-    scope: Scope | None
-    """The scope of its reports. None on a user's event, which may be fired anywhere."""
-    owner: Extension | None  # The extension that it belongs to, and is removed with.
-    label: str  # A name that it has on every rank.
+    scope: Scope | None  # That of its reports. None on a user's event, which may fire anywhere.
     has_run: bool = False
     skip_from: int = 0
     skip_until: float = 0  # Its filter passes no count in `range(skip_from, skip_until)`.

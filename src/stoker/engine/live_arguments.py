@@ -9,7 +9,7 @@ from stoker.messages import describe, name_of
 
 
 class Live:
-    """Stands for a value in a handler's arguments. A `warning` is given when it is attached."""
+    """A handler's argument that is read at each call. A `warning` is given when it is attached."""
 
     def __init__(self, read: Callable[[], Any], label: str, warning: str | None = None) -> None:
         self.read, self.label, self.warning = read, label, warning

@@ -52,19 +52,18 @@ class Ranks:
     @contextmanager
     def joined(self, step: Any, extensions: ExtensionList) -> Iterator[None]:
         """Encloses each call of `run`."""
-        token = None
+        token = sharing.set(None)
         try:
             if not extensions.are_running:
                 self._join(step, extensions)
-            token = sharing.set(self._gather_for if self.coordinator.size > 1 else None)
+            sharing.set(self._gather_for if self.coordinator.size > 1 else None)
             yield
         except BaseException:
             if self._control.voting:
                 self._control.voting.coordinator.close()
             raise
         finally:
-            if token is not None:
-                sharing.reset(token)
+            sharing.reset(token)
             if not extensions.are_running:
                 self.coordinator, self._control.voting = Coordinator(), None
 

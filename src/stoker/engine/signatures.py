@@ -22,7 +22,7 @@ class SignatureMismatch(ValueError):
 
 
 def signature_of(function: Callable[..., Any]) -> Signature | None:
-    """None for a builtin that does not tell."""
+    """None for a builtin that has no signature."""
     try:
         signature = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function
@@ -77,7 +77,7 @@ def step_takes_engine(step: Callable[..., Any]) -> bool:
 def engine_slot(
     handler: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], engine_type: type
 ) -> str | None:
-    """Where the engine goes in a call with these arguments: FIRST, a keyword, or nowhere."""
+    """Where the engine goes in a call with these arguments: FIRST, a keyword's name, or None."""
     signature = signature_of(handler)
     if signature is None:
         return None
@@ -136,7 +136,7 @@ def accepts(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, An
 
 
 def _is_engine(parameter: Parameter) -> bool:
-    """The parameter can hardly be anything else."""
+    """Whether the parameter is named `engine`, or annotated as an `Engine`."""
     annotation = parameter.annotation
     if isinstance(annotation, type):
         annotation = [base.__name__ for base in annotation.__mro__]

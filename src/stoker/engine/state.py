@@ -1,4 +1,4 @@
-"""What a run has reached, open to handlers to read and to add to."""
+"""`engine.state`, which handlers may read and add to."""
 
 from collections.abc import Iterable
 from numbers import Number
@@ -8,7 +8,7 @@ from stoker.events import Events
 
 
 class Unstarted(int):
-    """The 0 of a counter before the first run, marked so that passing it on can be noticed."""
+    """A counter's 0 before the first run. Its type shows when a handler is given it by mistake."""
 
     attribute: str
 

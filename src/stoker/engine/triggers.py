@@ -13,7 +13,7 @@ _SKIPPED_ITERATIONS, _QUICK_SECONDS, _FAR_SECONDS = 8, 1e-4, 5.0
 
 
 class Point(NamedTuple):
-    """An event and a filter. Points from a tuple have its unit."""
+    """An event and a filter. `unit` is set if the trigger was a tuple."""
 
     event: Any
     filter: Filter | None = None

@@ -13,15 +13,6 @@ from stoker.extensions.reduce_on_plateau import ReduceOnPlateau
 from stoker.extensions.schedule import Schedule
 
 __all__ = [
-    "Checkpoint",
-    "EarlyStopping",
-    "Evaluate",
-    "FailOnNonFinite",
-    "KeepBest",
-    "LogReport",
-    "ObserveLR",
-    "ParameterStatistics",
-    "ProgressBar",
-    "ReduceOnPlateau",
-    "Schedule",
-]
+    "Checkpoint", "EarlyStopping", "Evaluate", "FailOnNonFinite", "KeepBest", "LogReport",
+    "ObserveLR", "ParameterStatistics", "ProgressBar", "ReduceOnPlateau", "Schedule",
+]  # fmt: skip

@@ -30,7 +30,7 @@ class EarlyStopping(Monitor):
     def _threshold_for(self, best: float) -> float:
         return best - self._min_delta
 
-    def _on_check(self, improved: bool, engine: Engine | None) -> None:
-        if engine and self._num_bad_checks >= self._patience and not engine.should_terminate:
+    def _after_look(self, improved: bool, engine: Engine | None) -> None:
+        if engine and self._bad_looks >= self._patience and not engine.should_terminate:
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

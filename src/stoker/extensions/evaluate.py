@@ -121,7 +121,13 @@ class Evaluate(Extension):
             yield
 
     def _check_loader(self, engine: Engine) -> None:
-        _check_padding(self._data)
+        for sampler in parts_of(self._data):
+            may_pad = isinstance(sampler, DistributedSampler)
+            if may_pad and (size := length_of(sampler.dataset)) != sampler.total_size:
+                warn(
+                    f"the evaluation's DistributedSampler makes {sampler.total_size} samples out "
+                    f"of {size}, so its means are off. Use stoker.data.ShardSampler(dataset)."
+                )
         shared = self._data is engine.state.dataloader
         if shared and getattr(self._data, "persistent_workers", False):
             warn(
@@ -139,17 +145,6 @@ def _eval_mode(models: list[Module]) -> Iterator[None]:
         yield
     finally:
         set_modes(modes)
-
-
-def _check_padding(data: object) -> None:
-    for sampler in parts_of(data):
-        if isinstance(sampler, DistributedSampler):
-            size = length_of(sampler.dataset)
-            if size != sampler.total_size:
-                warn(
-                    f"the evaluation's DistributedSampler makes {sampler.total_size} samples out "
-                    f"of {size}, so its means are off. Use stoker.data.ShardSampler(dataset)."
-                )
 
 
 def _generators(data: object) -> list[torch.Generator]:

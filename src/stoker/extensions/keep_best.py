@@ -50,7 +50,7 @@ class KeepBest(Monitor):
         else:
             engine.files.keep(self._filename)
 
-    def _on_check(self, improved: bool, engine: Engine | None) -> None:
+    def _after_look(self, improved: bool, engine: Engine | None) -> None:
         if improved and engine:
             state, is_writer = bare_state(self._model), engine.files.is_writer
             for name, value in state.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.engine import Engine, Extension, Trigger, required_trigger
 from stoker.events import EventEnum, Events, Priority
-from stoker.extensions.missing_keys import Outlook, not_reported, outlook, writer_never_ran
+from stoker.extensions.missing_keys import KeyStatus, key_status, not_reported, writer_never_ran
 from stoker.log.file import LogFile, LogName
 from stoker.log.rows import COUNTERS, Row, plain_row
 from stoker.log.sink_manager import SinkManager, SinksLike
@@ -233,7 +233,7 @@ class LogReport(Extension):
             logged = {key for row in self.log[-100:] for key in row}
             self._unconfirmed = Keys(self._unconfirmed).unmatched(logged)
         for key in list(self._unconfirmed):
-            if final or outlook(engine, key) in (Outlook.MISSING, Outlook.SUSPECT):
+            if final or key_status(engine, key) in (KeyStatus.MISSING, KeyStatus.SUSPECT):
                 self._unconfirmed.remove(key)
                 warn(f"LogReport(keys=...): {not_reported(engine, key)}")
 

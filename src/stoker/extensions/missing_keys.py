@@ -10,21 +10,14 @@ from difflib import SequenceMatcher
 from enum import Enum, auto
 
 from stoker.engine import Engine
-from stoker.events import Events, Priority
+from stoker.events import ITERATION_EVENTS, Events, Priority
 from stoker.messages import suggestion
 
-_RECURRING = (
-    Events.EPOCH_STARTED,
-    Events.GET_BATCH_STARTED,
-    Events.GET_BATCH_COMPLETED,
-    Events.ITERATION_STARTED,
-    Events.ITERATION_COMPLETED,
-    Events.EPOCH_COMPLETED,
-)
+_RECURRING = (Events.EPOCH_STARTED, *ITERATION_EVENTS, Events.EPOCH_COMPLETED)
 _ENDINGS = (Events.TERMINATE, Events.INTERRUPT, Events.EXCEPTION_RAISED)
 
 
-class Outlook(Enum):
+class KeyStatus(Enum):
     PROMISED = auto()  # An evaluation of that name, or its like, has yet to run.
     TOO_EARLY = auto()  # Something that could report it has yet to run.
     POSSIBLE = auto()  # Everything has run, but a handler of the user's could still report it.
@@ -32,27 +25,27 @@ class Outlook(Enum):
     MISSING = auto()
 
 
-def outlook(engine: Engine, key: str) -> Outlook:
+def key_status(engine: Engine, key: str) -> KeyStatus:
     pairs = zip(engine.handlers(), engine.dispatcher.entries(), strict=True)
     handlers = [(h, e.owner) for h, e in pairs if h.event not in _ENDINGS]
     users = [h for h, owner in handlers if owner is None or owner.reports_any_key]
     writers = [h for h, _ in handlers if h not in users and h.priority == Priority.WRITER]
     owners = [h for h in writers if key.startswith(f"{getattr(h.handler, 'name', '')}/")]
     if not all(h.has_run for h in owners):
-        return Outlook.PROMISED
+        return KeyStatus.PROMISED
 
     is_a_slip = key in engine.state.metrics or any(
         _resembles(key, other) for other in engine.reported_keys
     )
     awaited = users if owners else users + writers
     if any(not h.has_run and h.event in _RECURRING for h in awaited):
-        return Outlook.SUSPECT if is_a_slip else Outlook.TOO_EARLY
+        return KeyStatus.SUSPECT if is_a_slip else KeyStatus.TOO_EARLY
     if is_a_slip or owners:
-        return Outlook.MISSING
+        return KeyStatus.MISSING
     # The step has had its turn when it has seen all the data.
     if engine.state.epoch <= 1 and engine.last_event_name != Events.EPOCH_COMPLETED:
-        return Outlook.TOO_EARLY
-    return Outlook.POSSIBLE if users else Outlook.MISSING
+        return KeyStatus.TOO_EARLY
+    return KeyStatus.POSSIBLE if users else KeyStatus.MISSING
 
 
 def writer_never_ran(engine: Engine) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.engine import Engine, Extension, Trigger
 from stoker.events import Events, Priority
-from stoker.extensions.missing_keys import Outlook, not_reported, outlook
+from stoker.extensions.missing_keys import KeyStatus, key_status, not_reported
 from stoker.media import Media
 from stoker.messages import describe, warn
 from stoker.reporting.values import Number
@@ -65,22 +65,22 @@ class Monitor(Extension):
         engine.listen(self._on_handler_report, siblings, source="handler")
 
     def __call__(self, engine: Engine) -> None:
-        self._check_window(self._window, engine)
+        self._look_at(self._window, engine)
         if (
             self.trigger is None and engine.ranks.coordinator.size > 1
         ):  # Only another rank may have heard the key.
-            engine.defer(self._check_handler_reports)
+            engine.defer(self._look_at_handler_reports)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.best,
-            "bad_looks": self._num_bad_checks,
-            "looks": self._num_checks,
+            "bad_looks": self._bad_looks,
+            "looks": self._looks,
             "window": self._window.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self._num_bad_checks, self._num_checks = (
+        self.best, self._bad_looks, self._looks = (
             state["best"],
             state["bad_looks"],
             state["looks"],
@@ -89,20 +89,20 @@ class Monitor(Extension):
         self._record = None
 
     def _threshold_for(self, best: float) -> float:
-        """The bar that an improvement gets under. Both are signed so that lower is better."""
+        """The value that an improvement must be below. Both are signed so that lower is better."""
         return best
 
-    def _on_check(self, improved: bool, engine: Engine | None) -> None:
+    def _after_look(self, improved: bool, engine: Engine | None) -> None:
         raise NotImplementedError
 
     def _reset(self) -> None:
         self.best = None
-        self._num_bad_checks = self._num_checks = 0
+        self._bad_looks = self._looks = 0
         self._window.clear()
         self._warned_of_nan = self._warned_of_key = False
 
-    def _check(self, value: float, engine: Engine | None) -> None:
-        self._num_checks += 1
+    def _look(self, value: float, engine: Engine | None) -> None:
+        self._looks += 1
         if math.isnan(value) and not self._warned_of_nan:
             self._warned_of_nan = True
             where = "" if engine is None else f" at iteration {engine.state.iteration}"
@@ -110,10 +110,10 @@ class Monitor(Extension):
         bar = math.inf if self.best is None else self._threshold_for(self._sign * self.best)
         improved = self._sign * value < bar
         if improved:
-            self.best, self._num_bad_checks = value, 0
+            self.best, self._bad_looks = value, 0
         else:
-            self._num_bad_checks += 1
-        self._on_check(improved, engine)
+            self._bad_looks += 1
+        self._after_look(improved, engine)
 
     def _begin(self, engine: Engine) -> None:
         # Progress that was loaded stays. That of an earlier run in this process goes.
@@ -125,47 +125,47 @@ class Monitor(Extension):
     def _on_handler_report(self, key: str, value: Number | Media, weight: Number) -> None:
         if key == self._key:
             self._from_handlers.add(key, value, weight)
-        if key == self._key or not self._num_checks:
+        if key == self._key or not self._looks:
             # Not now, but at this priority: the order of `extend` must not matter, and a
             # validation that reports each of its batches is one look.
-            self._engine.defer(self._check_handler_reports)
+            self._engine.defer(self._look_at_handler_reports)
 
-    def _check_handler_reports(self, engine: Engine) -> None:
-        self._check_window(self._from_handlers, engine)
+    def _look_at_handler_reports(self, engine: Engine) -> None:
+        self._look_at(self._from_handlers, engine)
 
-    def _check_window(self, window: Window, engine: Engine) -> None:
+    def _look_at(self, window: Window, engine: Engine) -> None:
         mean = window.means().get(self._key)
         window.clear()
         if mean is not None:
-            self._check(mean, engine)
-        elif not self._num_checks and self._key not in engine.reported_keys:
+            self._look(mean, engine)
+        elif not self._looks and self._key not in engine.reported_keys:
             self._check_key(engine)
 
     def _check_key(self, engine: Engine) -> None:
-        verdict = outlook(engine, self._key)
-        if verdict is Outlook.MISSING:
+        verdict = key_status(engine, self._key)
+        if verdict is KeyStatus.MISSING:
             raise ValueError(
                 f"{self.name}: {not_reported(engine, self._key)} If it only comes later in the "
                 "run, say when to start looking: trigger=Events.EPOCH_COMPLETED(after=n)."
             )
-        overdue = verdict is Outlook.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_WARNING
-        if (overdue or verdict is Outlook.SUSPECT) and not self._warned_of_key:
+        overdue = verdict is KeyStatus.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_WARNING
+        if (overdue or verdict is KeyStatus.SUSPECT) and not self._warned_of_key:
             self._warned_of_key = True
             warn(f"{self.name}: so far {not_reported(engine, self._key)}")
 
     def _end(self, engine: Engine) -> None:
         state = engine.state
-        if self._num_checks or not state.iteration:
+        if self._looks or not state.iteration:
             return
         cut_short = engine.should_terminate and state.iteration != state.max_iters
-        verdict = outlook(engine, self._key)
-        if self._key in engine.reported_keys or verdict is Outlook.PROMISED:
+        verdict = key_status(engine, self._key)
+        if self._key in engine.reported_keys or verdict is KeyStatus.PROMISED:
             if not cut_short:
                 warn(
                     f"{self.name} did nothing: the run ended before it had a number for "
                     f'{self._key!r}. If epochs outlast the run, use trigger=(n, "iteration").'
                 )
-        elif cut_short and verdict is Outlook.TOO_EARLY:
+        elif cut_short and verdict is KeyStatus.TOO_EARLY:
             warn(f"{self.name} did nothing: {not_reported(engine, self._key)}")
         else:
             raise ValueError(f"{self.name}: {not_reported(engine, self._key)}")

@@ -49,7 +49,7 @@ class ObserveLR(Extension):
         self._hook = self._used = None
 
     def _watch(self) -> None:
-        """A step that also steps its scheduler leaves the next update's rate behind."""
+        """Note the rate at each update: a step that also steps its scheduler changes it after."""
         self.close()
         # On another trigger, the last update's rate may be long out of date.
         is_prompt = self.trigger is ObserveLR.trigger

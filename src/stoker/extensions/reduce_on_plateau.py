@@ -75,7 +75,7 @@ class ReduceOnPlateau(Monitor):
             raise problem(
                 f"step() takes one number, not {describe(value)}. Reduce several with .mean()."
             )
-        self._check(float(number), None)
+        self._look(float(number), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "cooling": self._cooling}
@@ -93,13 +93,13 @@ class ReduceOnPlateau(Monitor):
             return best - self._threshold
         return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
 
-    def _on_check(self, improved: bool, engine: Engine | None) -> None:
+    def _after_look(self, improved: bool, engine: Engine | None) -> None:
         if self._cooling:
             self._cooling -= 1
-            self._num_bad_checks = 0
-        elif self._num_bad_checks > self._patience:
+            self._bad_looks = 0
+        elif self._bad_looks > self._patience:
             self._reduce()
-            self._cooling, self._num_bad_checks = self._cooldown, 0
+            self._cooling, self._bad_looks = self._cooldown, 0
 
     def _reduce(self) -> None:
         groups = self._optimizer.param_groups

@@ -1,1 +1,1 @@
-"""Named values on their way from a step or handler to whoever averages them."""
+"""Takes named values from a step or a handler to the listeners that average them."""

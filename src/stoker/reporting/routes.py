@@ -1,4 +1,4 @@
-"""Knows, for each key, who listens to it."""
+"""Finds the listeners of each reported key."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast

@@ -1,4 +1,4 @@
-"""Turns numbers, as users have them, into the one form that listeners get."""
+"""Converts reported numbers, tensors and arrays to the one form that listeners get."""
 
 import math
 from numbers import Real

@@ -1,4 +1,4 @@
-"""Weighted means of what was reported during some stretch of a run."""
+"""Weighted means of what was reported between two points of a run."""
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -19,7 +19,7 @@ sharing: ContextVar["Callable[[Window], Gather | None] | None"] = ContextVar(
 
 
 class Sum:
-    """One key of one window. Floats, until a value on an accelerator makes them tensors there."""
+    """The running sum of one key. It moves to an accelerator if a value comes from there."""
 
     __slots__ = ("first", "first_weight", "total", "weight")
 

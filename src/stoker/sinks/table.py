@@ -52,11 +52,9 @@ class Table(Sink):
         for key, cell in cells.items():
             least = max(disp_len(printable(key)), 0 if key in POSITION_KEYS else _NUMBER_WIDTH)
             self._widths[key] = max(self._widths.get(key, least), disp_len(cell))
-        self._widths = {
-            key: self._widths[key] for key in sorted(self._widths, key=self._column_order)
-        }
+        self._widths = {key: self._widths[key] for key in sorted(self._widths, key=self._order)}
 
-    def _column_order(self, key: str) -> int:
+    def _order(self, key: str) -> int:
         if key in POSITION_KEYS:
             return POSITION_KEYS.index(key) - len(POSITION_KEYS)
         if self._keys.patterns is None:

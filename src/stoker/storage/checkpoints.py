@@ -37,7 +37,7 @@ def stored_in(folder: Path) -> list[Stored]:
 
 
 def newest_whole(folder: Path) -> Found | None:
-    """None if there are none at all."""
+    """The newest undamaged checkpoint. None if there is none at all, and an error if all are."""
     damages: dict[Path, Damaged] = {}
     for stored in stored_in(folder):
         try:
@@ -59,8 +59,8 @@ def newest_whole(folder: Path) -> Found | None:
     return None
 
 
-def retire(damaged: list[Path]) -> None:
-    """Keep them for the user to look at, but not among those that count towards `keep`."""
+def rename_damaged(damaged: list[Path]) -> None:
+    """Rename damaged checkpoints, so that the user can look at them and `keep` ignores them."""
     for path in damaged:
         target = path.with_name(f"damaged-{path.name}")
         while target.exists():
@@ -87,16 +87,14 @@ def prune(folder: Path, keep: int | None) -> None:
     for stored in stored_in(folder):
         if stored.iteration not in kept and (keep is None or len(kept) < keep):
             kept[stored.iteration] = stored.path
-        elif stored.iteration not in kept or not _precedes_ending(
-            stored.path, kept[stored.iteration]
-        ):
+        elif not (later := kept.get(stored.iteration)) or not _precedes_ending(stored.path, later):
             # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
             discarded = stored.path.rename(folder / f"{_DISCARDED}-{stored.path.name}")
             shutil.rmtree(discarded, ignore_errors=True)  # NFS keeps a file that is being read.
 
 
 def before_ending(found: Found) -> Found:
-    """What a longer run goes on from."""
+    """The checkpoint from before COMPLETED's handlers, if kept. A longer run starts there."""
     iteration = found.manifest["iteration"]
     for stored in stored_in(found.path.parent):
         if stored.iteration == iteration and _precedes_ending(stored.path, found.path):

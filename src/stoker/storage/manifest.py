@@ -66,7 +66,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def check(folder: Path) -> dict[str, Any]:
-    """The manifest, once every file has been found to be as it says. torch checks nothing."""
+    """Verify every file against the manifest, since torch checks nothing. Returns the manifest."""
     manifest = read_manifest(folder)
     for name, entry in manifest["files"].items():
         check_file(folder / name, entry)

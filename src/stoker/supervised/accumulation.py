@@ -1,4 +1,4 @@
-"""Sums the gradients of a group of batches into those of one large batch."""
+"""Gradient accumulation: a group of batches gives the gradients of one large batch."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -104,7 +104,7 @@ class GradientAccumulation(Extension):
             scaler.load_state_dict(saved)
 
     def _end(self) -> None:
-        """The epoch has ended where no step could foresee it."""
+        """Update with the open group, if the epoch has ended where no step could foresee it."""
         if not self._batches:
             return
         self._batches = 0
@@ -115,7 +115,7 @@ class GradientAccumulation(Extension):
         self._update.apply()
 
     def _drop_if_stale(self, engine: Engine) -> None:
-        """A run that goes on from where the last one ended fills its open group. No other does."""
+        """Drop an open group, unless this run goes on from the iteration at which it was left."""
         if self._batches and engine.state.iteration != self._iteration:
             self._batches = 0
         if not self._batches:

@@ -1,4 +1,4 @@
-"""Takes the three kinds of metric, each known by its methods: no library of them is imported."""
+"""Runs Ignite metrics, torchmetrics objects and functions, and imports neither library."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

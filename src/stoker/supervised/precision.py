@@ -1,4 +1,4 @@
-"""Autocast and the gradient scaler, on whichever kind of device the model is."""
+"""Mixed precision: autocast and the gradient scaler, for the model's kind of device."""
 
 import itertools
 from collections.abc import Callable

@@ -54,14 +54,14 @@ class Replicas:
                 torch.autograd.backward(used, [torch.zeros_like(p.grad) for p in used])
 
     def mean(self, number: float) -> Tensor:
-        """Over the ranks. It stays on the device, so that nothing waits for it."""
+        """The mean over the ranks. It stays on the device, so that nothing waits for it."""
         group = self.wrappers[0].process_group if self.wrappers else None
         total = torch.full((), number, dtype=torch.float64, device=self._device())
         dist.all_reduce(total, group=group)
         return total / dist.get_world_size(group)
 
     def sync_gradients(self) -> None:
-        """Make up for a last backward pass that ran with the sync off."""
+        """Reduce the gradients now, because the last backward pass ran with the sync off."""
         for wrapper in self.wrappers:
             _average_gradients(wrapper)
         self._set_buffer_sync(True)

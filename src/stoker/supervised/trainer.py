@@ -1,7 +1,6 @@
 """`create_supervised_trainer`."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stoker.arguments import check_functions, check_model, check_optimizer, whole_number
+from stoker.arguments import (
+    check_functions,
+    check_model,
+    check_optimizer,
+    positive_or_none,
+    whole_number,
+)
 from stoker.engine import Engine
 from stoker.messages import describe, warn
 from stoker.reporting.batches import default_weight
@@ -66,7 +71,7 @@ def create_supervised_trainer(
     )
     meaning = "It is strictly positive: the batches in one update, or 1 for no accumulation."
     length = whole_number("gradient_accumulation_steps", gradient_accumulation_steps, 1, meaning)
-    max_norm = _checked_norm(clip_grad_norm)
+    max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
     if length > 1 or max_norm is not None:
         _refuse_first_fsdp(model)
     if deterministic:
@@ -98,7 +103,7 @@ def create_supervised_trainer(
 
 
 def _is_sum(loss_fn: object) -> bool:
-    """The sums of small batches add up to that of the large one as they are."""
+    """Whether the loss is a sum, which needs no weighting when batches are accumulated."""
     keywords = getattr(loss_fn, "keywords", {})  # Of a partial.
     return bool(getattr(loss_fn, "reduction", keywords.get("reduction")) == "sum")
 
@@ -114,17 +119,6 @@ def _checked_loss(loss: object) -> Tensor:
             f"loss_fn returned {describe(loss)}, not one number. Reduce it with .mean()."
         )
     return loss.reshape(()) if loss.ndim else loss
-
-
-def _checked_norm(norm: object) -> float | None:
-    if norm is None:
-        return None
-    if isinstance(norm, bool) or not isinstance(norm, Real) or not float(norm) > 0:
-        raise ValueError(
-            f"clip_grad_norm= is {describe(norm)}, not a positive number such as 1.0. For no "
-            "clipping, pass None."
-        )
-    return float(norm)
 
 
 def _refuse_first_fsdp(model: Module) -> None:

@@ -1,4 +1,4 @@
-"""What is done with gradients once they are whole: unscale, clip, step."""
+"""One update of the weights: backward, and then unscale, clip and step."""
 
 import torch
 from torch import Tensor
