@@ -11,9 +11,9 @@ from torch.nn import Module
 from stoker.messages import describe
 
 
-def whole_number(name: str, value: Any, least: int, fix: str = "") -> int:
+def whole_number(name: str, value: Any, least: int, fix: str = "", bools: bool = True) -> int:
     is_whole = hasattr(value, "__index__") or (isinstance(value, Real) and value % 1 == 0)
-    if not is_whole or value < least:
+    if not is_whole or value < least or (isinstance(value, bool) and not bools):
         problem = f"{name}= is {describe(value)}, but must be a whole number from {least} up."
         raise ValueError(f"{problem} {fix}".strip())
     return int(value)

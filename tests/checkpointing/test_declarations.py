@@ -184,3 +184,39 @@ def test_a_metric_collection_is_saved(tmp_path, is_in_model, method):
     expected = collection()
     expected.update(scores.flatten(), (labels > 0.5).long().flatten())
     torch.testing.assert_close(metrics.compute(), expected.compute())
+
+
+def test_a_subclass_of_a_built_in_does_not_cut_short_the_wait_for_a_key():
+    class Mine(LogReport):
+        pass
+
+    trainer = Engine(lambda engine, batch: {"reward": 1} if engine.state.epoch > 1 else {"x": 0})
+    trainer.extend(Mine(log_name=None), EarlyStopping(maximize="reward", patience=1))
+    assert trainer.run([0], max_epochs=9).epoch == 3
+
+
+def test_a_monitor_that_is_renamed_keeps_its_best(tmp_path):
+    class Renamed(EarlyStopping):
+        state_key = "EarlyStopping"
+
+    run(tmp_path, EarlyStopping(minimize="loss", patience=3), epochs=2)
+    assert run(tmp_path, Renamed(minimize="loss", patience=3), epochs=9).epoch == 4
+
+
+def test_an_evaluators_handler_may_ask_for_a_checkpoint(tmp_path):
+    trainer, evaluator = idle(out=tmp_path), echo()
+    checkpoint = Checkpoint({}, trigger=(9, "epoch"), keep=None)
+    evaluator.add_event_handler(Events.COMPLETED, checkpoint.__call__)
+    trainer.extend(Evaluate(None, evaluator, [1.0]), checkpoint)
+    trainer.run([0], max_epochs=3)
+    assert [name[-1] for name in checkpoints_in(tmp_path)] == ["1", "2", "3"]
+
+
+def test_on_an_extended_run_started_sees_the_log_without_the_row_that_is_taken_back(tmp_path):
+    seen = []
+    for epochs in (1, 2):
+        trainer, log = echo(out=tmp_path), LogReport(trigger=(2, "iteration"))
+        trainer.extend(log, Checkpoint({}))
+        trainer.add_event_handler(Events.STARTED, lambda log=log: seen.append(len(log.log)))
+        trainer.run([1.0] * 3, max_epochs=epochs)
+    assert seen == [0, 1]

@@ -116,26 +116,38 @@ def own_window(out, rank):
 
 
 def windows_anywhere(out, rank):
-    """In a dict, fed by a lambda; on an evaluator; and three that only rank 0 has."""
+    """Each is read by a handler that all ranks have, unless its name says otherwise."""
     trainer, evaluator, seen = echo(), echo(), {}
-    windows = {name: Window() for name in ("dict", "evaluator", "listener", "handler")}
+    windows = {name: Window() for name in ("dict", "outer", "listener 0", "handler 0", "sink")}
 
     def read(name):
         seen[name] = windows[name].means()["loss"]
 
-    trainer.listen(lambda *report: windows["dict"].add(*report))
-    trainer.listen(lambda *report: windows["handler"].add(*report))
-    evaluator.listen(windows["evaluator"].add)
+    for name in ("dict", "handler 0", "sink"):
+        trainer.listen(lambda *report, name=name: windows[name].add(*report))
+
+    class Listens(Extension):
+        trigger = None
+
+        def attach(self, engine):
+            engine.listen(windows["outer"].add)
+
+    trainer.extend(Listens())
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: read("dict"))
-    evaluator.add_event_handler(Events.COMPLETED, read, "evaluator")
-    trainer.add_event_handler(Events.COMPLETED, lambda: rank or read("listener"))
+    trainer.add_event_handler(Events.COMPLETED, lambda: rank or read("listener 0"))
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED(once=1), read, "outer")
     if rank == 0:
-        trainer.listen(windows["listener"].add)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: read("handler"))
+        trainer.listen(windows["listener 0"].add)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: read("handler 0"))
         evaluator.extend(ProgressBar())
-    trainer.extend(Evaluate(None, evaluator, [4.0 * rank] * (1 + 2 * rank)))
-    trainer.run([float(rank)])
-    return seen
+    evaluate = Evaluate(None, evaluator, [4.0 * rank] * (1 + 2 * rank))
+    by_rank = [
+        lambda: evaluate(trainer),
+        lambda: evaluate(trainer),
+    ]
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, by_rank[rank])
+    trainer.extend(LogReport(log_name=None, to=lambda row: read("sink")))
+    return seen, trainer.run([float(rank)]).metrics["val/loss"]
 
 
 def stops(out, rank):
@@ -259,8 +271,8 @@ def test_a_users_window_has_the_means_of_all_ranks(results):
 
 
 def test_a_window_is_shared_wherever_it_is_kept_unless_only_some_ranks_have_it(results):
-    shared = {"dict": 0.5, "evaluator": 3}
-    assert results["windows_anywhere"] == [shared | {"listener": 0, "handler": 0}, shared]
+    shared, own = {"dict": 0.5, "outer": 0.5}, {"listener 0": 0, "handler 0": 0, "sink": 0}
+    assert results["windows_anywhere"] == [(shared | own, 3), (shared, 3)]
 
 
 @pytest.mark.parametrize("wish", ["terminate", "terminate_epoch", "interrupt"])

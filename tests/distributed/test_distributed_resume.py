@@ -239,6 +239,20 @@ def one_rank_is_signalled(out, rank):
     return job.steps, again.steps
 
 
+def signalled_before_an_epoch_is_ended(out, rank):
+    trainer, ends = Engine(lambda batch: None, out=out), []
+    trainer.extend(Checkpoint({}))
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=99), trainer.control.vote_after, 150)
+    trainer.add_event_handler(
+        Events.ITERATION_STARTED(once=99), signal.raise_signal, signal.SIGTERM
+    )
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=100), trainer.terminate_epoch)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, ends.append, trainer.live.iteration)
+    with pytest.raises(SystemExit):
+        trainer.run(range(300), max_epochs=2)
+    return ends
+
+
 def one_rank_asks(out, rank):
     job = Job(out, "ddp", trigger=(9, "epoch"), keep=None)
     if rank == 1:
@@ -316,6 +330,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two(folder):
     others = [ready_made, to_be_resized, one_rank_cannot_write, one_rank_is_signalled]
+    others.append(signalled_before_an_epoch_is_ended)
     return launch(
         2,
         folder,
@@ -425,6 +440,10 @@ def test_a_write_in_the_background_outlives_an_error_in_the_loop(two):
 def test_a_signal_to_one_rank_saves_and_ends_all_at_one_iteration(two):
     first, second = two["one_rank_is_signalled"]
     assert first == second and sum(first) == 12 and 2 <= first[0] <= 6
+
+
+def test_a_signal_that_waits_for_a_vote_does_not_delay_what_all_ranks_ask_for(two):
+    assert two["signalled_before_an_epoch_is_ended"] == [[100]] * 2
 
 
 def test_a_checkpoint_that_one_rank_asks_for_is_taken_by_all(two):

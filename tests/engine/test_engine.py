@@ -1,5 +1,6 @@
 """Where the loop goes beyond Ignite's, or leaves it on purpose."""
 
+import copy
 import gc
 import itertools
 import logging
@@ -249,3 +250,15 @@ def test_a_pass_over_unsized_data_ends_before_the_epochs_handlers_as_in_a_for_lo
     trainer.add_event_handler(Events.EPOCH_COMPLETED, seen.append, " ")
     trainer.run(Stream(), max_epochs=3)
     assert "".join(seen) == "ab| " * 3
+
+
+def test_the_loop_follows_a_state_that_a_handler_has_replaced():
+    seen = []
+    engine = Engine(lambda engine, batch: seen.append(engine.state.iteration))
+
+    @engine.on(Events.STARTED)
+    def replace():
+        engine.state = copy.copy(engine.state)
+
+    assert engine.run(range(3), max_iters=5).iteration == 5
+    assert seen == [1, 2, 3, 4, 5]

@@ -59,3 +59,21 @@ def test_a_file_that_the_run_had_not_claimed_is_never_deleted(tmp_path):
     trainer.add_event_handler(Events.STARTED, trainer.files.set_aside, "notes.txt")
     trainer.run([1.0] * 3)
     assert files_in(tmp_path / "earlier") == ["1/log.csv", "1/notes.txt"]
+
+
+def test_a_file_that_is_claimed_in_the_middle_of_a_resumed_run_is_moved_aside(tmp_path):
+    script(tmp_path).run([1.0])
+    (tmp_path / "best.pt").write_text("somebody else's")
+    trainer, best = script(tmp_path), KeepBest(nn.Linear(1, 1), minimize="loss")
+    trainer.add_event_handler(Events.EPOCH_STARTED, lambda: trainer.extend(best))
+    trainer.run([1.0], max_epochs=2)
+    assert (tmp_path / "earlier/1/best.pt").read_text() == "somebody else's"
+
+
+def test_the_file_of_an_extension_that_is_also_named_stays_the_runs_own(tmp_path):
+    for epochs in (1, 2, 3):
+        trainer, best = echo(out=tmp_path), KeepBest(nn.Linear(1, 1), minimize="loss")
+        trainer.listen(lambda *_, files=trainer.files: files.set_aside("best.pt"))
+        trainer.extend(best, Checkpoint({"best": best}))
+        trainer.run([1.0], max_epochs=epochs)
+    assert (tmp_path / "best.pt").exists() and not (tmp_path / "earlier").exists()

@@ -368,6 +368,7 @@ def test_neither_library_of_metrics_is_imported():
         ({"loss_fn": nn.MSELoss}, "class MSELoss.*parentheses"),
         ({"gradient_accumulation_steps": 0}, "is 0, but must be"),
         ({"gradient_accumulation_steps": 2.5}, "whole number"),
+        ({"gradient_accumulation_steps": True}, "is True, but must be"),
         ({"clip_grad_norm": True}, "positive number such as 1.0"),
         ({"clip_grad_norm": 0}, "pass None"),
         ({"amp_mode": "apex"}, "'apex', not None"),

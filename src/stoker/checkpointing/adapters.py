@@ -30,7 +30,7 @@ class Adapter:
         return {}
 
     def attributes(self) -> dict[str, Any]:
-        """Values outside its state. `extras` is given them as the `first` run began with them."""
+        """Values outside its `state_dict`. `extras` gets their initial values as `first`."""
         return {}
 
     def state(self) -> Any:

@@ -56,7 +56,7 @@ class StateAttributes:
         return {"values": values, "generators": generators}
 
     def load(self, state: State, saved: Mapping[str, Any]) -> None:
-        # One that was a setting then may since have been changed by STARTED, or by a lost stretch.
+        # One that was unchanged then may since have been changed, by STARTED or a later iteration.
         for name, (total, copy) in self._settings.items():
             if copy and name not in saved["values"] and _checksum(vars(state).get(name)) != total:
                 vars(state).update(decode(copied(copy)))

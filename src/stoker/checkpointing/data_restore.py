@@ -39,11 +39,8 @@ def restore_data_position(
         if is_inside:
             batches = itertools.repeat(None) if data is None else iter(data)
             next(itertools.islice(batches, taken, taken), None)
-        if (
-            not change
-            and data
-            and saved.get("witnesses") not in (None, list_checksums(data, taken))
-        ):
+        checksums = saved.get("witnesses")
+        if not change and data and checksums not in (None, list_checksums(data, taken)):
             _warn(
                 "the list of batches is not as it was at the checkpoint",
                 "Build it from a fixed seed, leave it unchanged, and let a DataLoader shuffle it.",
@@ -112,7 +109,7 @@ def _why_inexact(data: Any, saved: Mapping[str, Any], replay: Replay) -> tuple[s
         return "with in_order=False, batches come in the order in which they are ready", "Drop it."
     if replay.shares_rng:
         return (
-            "the data draws from a random stream that training also draws from, so it cannot be "
+            "the data draws from a generator that training also draws from, so it cannot be "
             "read again as it was. That is harmless if each draw only augments its own sample, but "
             "not for a shuffle buffer or a lazy sampler",
             f"{drop_in}."
@@ -129,7 +126,7 @@ def _why_inexact(data: Any, saved: Mapping[str, Any], replay: Replay) -> tuple[s
         )
     if getattr(data, "persistent_workers", False) and not is_ours:
         return (
-            "persistent workers keep random streams that no checkpoint can reach",
+            "persistent workers keep RNG state that no checkpoint can reach",
             f"{drop_in}, or persistent_workers=False.",
         )
     return (

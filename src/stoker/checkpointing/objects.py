@@ -1,5 +1,6 @@
 """Saves and loads the named objects, the extensions, and the handlers that have state."""
 
+import itertools
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,9 +112,9 @@ class SavedObjects:
                 "what they have learnt. Give Checkpoint the earlier names, or choose another out=."
             )
         pairs, joined, left = pair(find_stateful(engine, named), own["handlers"])
-        claims = {name for record in own["handlers"] for name in record["files"]}
-        kept = {name for entry, record in pairs for name in entry.files if name in record["files"]}
-        engine.files.restore(own["files"], claims, kept)
+        changed = [*(entry.files for entry in joined), *(record["files"] for record in left)]
+        kept = {name: name in record["files"] for entry, record in pairs for name in entry.files}
+        engine.files.restore(own["files"], kept | dict.fromkeys(itertools.chain(*changed), False))
         if gained := [*map(repr, new), *(entry.label for entry in joined)]:
             warn(
                 f"the script has gained {', '.join(gained)}, which the checkpoint lacks. The run "

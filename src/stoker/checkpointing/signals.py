@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -23,15 +23,13 @@ class Signals:
     @contextmanager
     def caught(self) -> Iterator[None]:
         """Only the main thread can catch signals. One that is ignored, as under nohup, stays so."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        _catching.append(self)
+        is_main = threading.current_thread() is threading.main_thread()
+        _catching.extend([self] * is_main)
         try:
-            for number in SIGNALS:
+            for number in SIGNALS if is_main else ():
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._earlier[number] = signal.signal(number, self._handle)
-            with protect_workers():
+            with protect_workers() if is_main else nullcontext():
                 yield
         finally:
             self._request = lambda number: None  # A handler that wraps ours may still call it.

@@ -1,6 +1,5 @@
 """Requests to stop, pause or save a run, and how several ranks agree on them."""
 
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
@@ -10,8 +9,8 @@ from stoker.engine.loop_state import LoopState
 from stoker.messages import describe
 
 Reason = Literal["stop", "end_epoch", "pause", "suspend", "save"]
-"""The loop acts on the first three after the event that is firing. At the next safe point, "save"
-asks the run's hook to save, and "suspend" then also ends the run without another event."""
+"""The loop acts on the first three after the event that is firing, and on the others at the next
+safe point. "suspend" ends the run without another event, once the run's hook has saved it."""
 
 _AFTER_EVENT = ("stop", "end_epoch", "pause")
 
@@ -102,7 +101,8 @@ class RunControl:
         mine = [reason for reason in reasons if reason in self.requests]
         if not mine or self._statement(reasons) == self._agreed:
             return
-        if not self._postponed and self.voting.is_unanimous(self._statement(reasons)):
+        has_waited = self._postponed.keys() - {"suspend"}  # One wait between two votes is enough.
+        if not has_waited and self.voting.is_unanimous(self._statement(reasons)):
             self._agreed = self._statement(_AFTER_EVENT)
         else:
             self._postponed.update({reason: self.requests.pop(reason) for reason in mine})
@@ -111,14 +111,12 @@ class RunControl:
         """After an exception: whether every rank has had one in this iteration."""
         return self.voting is None or self.voting.is_unanimous(self._statement(()) + "/error")
 
-    def vote_after(self, iteration: int = sys.maxsize) -> None:
-        """Move the next vote. By default there is none until the epoch ends."""
+    def vote_after(self, iteration: int) -> None:
+        """Move the next vote. There is one at each epoch's end in any case."""
         if self.voting:
             self.voting.next_vote = iteration
             self._wake()
 
     def _statement(self, reasons: tuple[str, ...]) -> str:
-        requests = [
-            (reason, self.requests[reason]) for reason in reasons if reason in self.requests
-        ]
+        requests = [(r, self.requests[r]) for r in reasons if r in self.requests]
         return f"{self._loop.counters.epoch}/{self._loop.counters.iteration}/{requests}"

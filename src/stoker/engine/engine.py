@@ -79,7 +79,7 @@ class Engine:
         self.loop = Loop(
             process_function, loop_state, reports, self.control, self.dispatcher, self.extensions
         )
-        self._run: Pausable | None = None  # It outlives a call of `run` that is paused.
+        self._generator: Pausable | None = None  # The loop's. It outlives a pause.
 
     def run(
         self,
@@ -94,13 +94,13 @@ class Engine:
         limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
         `epoch_length` says how many iterations it has.
         """
-        if self._run is not None and inspect.getgeneratorstate(self._run) == inspect.GEN_RUNNING:
+        if self._generator and inspect.getgeneratorstate(self._generator) == inspect.GEN_RUNNING:
             raise RuntimeError(
                 "run() was called on an engine from inside its own run. To evaluate, run a second "
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
-        if self._run is None:
+        if self._generator is None:
             self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
         with self.ranks.joined(self.loop.step, self.extensions):
             self.files.is_writer = rank() == 0 or self.ranks.coordinator.size == 1
@@ -262,7 +262,7 @@ class Engine:
 
     def _prepare_run(self, data: Iterable[Any] | None, *limits: int | None) -> Pausable | None:
         """The paused run, or a new one. None if a saved run turns out to have finished."""
-        state, loop, is_paused = self.state, self.loop, self._run is not None
+        state, loop, is_paused = self.state, self.loop, self._generator is not None
         resumes = not is_paused and loop.hook.has_saved_run(self)
         if resumes and limits[:2] != (None, None):
             state.max_epochs = state.max_iters = None  # The counters come from the save.
@@ -271,21 +271,21 @@ class Engine:
         loop.state.counters = state  # The user may have replaced it.
         loop.reports.follow(state)
         self.dispatcher.add_counters(state)
-        if restarts and self._run is not None:
-            self._run.close()
+        if restarts and self._generator is not None:
+            self._generator.close()
         if not loop.fetcher.keeps_data:
             state.dataloader = data
-        if self._run is None:
+        if self._generator is None:
             start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
             self.run_record = RunRecord(start)
             self.files.start(start == "fresh")
             loop.reset(start == "fresh")
             if not loop.hook.restore(self, data):
                 return None
-            self._run = self._run_and_close()
+            self._generator = self._run_and_close()
         verb = "goes on" if state.iteration else "starts"
         self.logger.info("Run %s at iteration %d.", verb, state.iteration)
-        return self._run
+        return self._generator
 
     def _run_and_close(self) -> Pausable:
         self.extensions.are_running = True
@@ -298,6 +298,6 @@ class Engine:
             if not self.loop.handle_exception(self, error):
                 raise
         finally:
-            self._run, self.extensions.are_running = None, False
+            self._generator, self.extensions.are_running = None, False
             self.loop.fetcher.reset(keeps_data=False)
             self.extensions.call_each(lambda extension: extension.close())

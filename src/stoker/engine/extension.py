@@ -13,13 +13,6 @@ from stoker.events import Priority
 if TYPE_CHECKING:
     from stoker.engine.engine import Engine
 
-_DESCRIBES = {
-    "runs_on_resume": {"__call__"},
-    "modifies_objects": {"attach"},
-    "reports_any_key": {"__call__", "attach"},
-}
-"""A subclass that overrides one of these methods does not inherit what was declared about it."""
-
 
 def _through_extend(method: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
     """Make `extension.attach(engine)`, a habit from Ignite, mean `engine.extend(extension)`.
@@ -69,7 +62,7 @@ class Extension:
     modifies_objects = True
     """Whether the handlers that `attach` adds may change the model or another saved object."""
     reports_any_key = True
-    """False if it reports nothing, or else has the priority WRITER and reports in every call."""
+    """False if it never reports, or if it is a WRITER that reports the same keys in every call."""
     owned_data: Iterable[Any] | None = None
     """Data that it reads itself. Checkpoints hold the RNG state of that data's generators."""
     run_hook: RunHook | None = None
@@ -81,9 +74,11 @@ class Extension:
             cls.name = cls.__name__
         if "attach" in vars(cls):
             cls.attach = _through_extend(cls.attach)  # type: ignore[method-assign]
-        for name, methods in _DESCRIBES.items():
-            if name not in next(s for s in map(vars, cls.__mro__) if s.keys() & {name, *methods}):
-                setattr(cls, name, True)
+        # A subclass's own code is not covered by what its base has declared.
+        cls.modifies_objects = vars(cls).get("modifies_objects", True)
+        cls.reports_any_key = vars(cls).get("reports_any_key", True)
+        if "__call__" in vars(cls):
+            cls.runs_on_resume = vars(cls).get("runs_on_resume", True)
 
     def __call__(self, engine: "Engine") -> None:
         """Do the work. Called on the trigger."""
@@ -106,4 +101,4 @@ class Extension:
         """Check the named objects' parameters before a save, and raise to prevent it."""
 
     def after_resume(self, engine: "Engine") -> None:
-        """Called once a saved run has been restored for good, after STARTED's handlers."""
+        """Called on a resume, after STARTED's handlers, once the saved state is final."""

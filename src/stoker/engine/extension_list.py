@@ -90,10 +90,8 @@ class ExtensionList:
             dispatcher.attaching = outer
         self._attached.append(extension)
         if self.are_running:  # It joins a run that is under way, and still needs its start.
-            event, own = (
-                engine.last_event_name,
-                [e for e in started.entries if e.owner is extension],
-            )
+            event = engine.last_event_name
+            own = [e for e in started.entries if e.owner is extension]
             dispatcher.fire(engine, started, only=own)
             engine.last_event_name = event
 

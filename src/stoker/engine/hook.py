@@ -33,7 +33,7 @@ class RunHook:
         """All handlers of an iteration or an epoch have run. Return whether the run is now saved.
 
         This is called after each epoch, and after an iteration in which there was a request.
-        `save` says that one was to save or to suspend. A run is suspended only once it is saved.
+        `save` is true if a save or a suspension was requested. Only a saved run is suspended.
         """
         return False
 

@@ -42,7 +42,7 @@ class Loop:
 
     def _run_epochs(self, engine: Any) -> Pausable:
         """The loop itself. Each `yield from` is a place where a request may stop or pause it."""
-        state, here, reports, fetcher = engine.state, self.state, self.reports, self.fetcher
+        here, reports, fetcher = self.state, self.reports, self.fetcher
         step, takes_engine, reported_keys = self.step, self.step_takes_engine, reports.routes.seen
         fetching, fetched, started, completed = self._dispatcher.per_iteration
 
@@ -50,6 +50,7 @@ class Loop:
         while here.in_epoch or not (here.is_done() or engine.should_terminate):
             if not (is_resumed := here.in_epoch):
                 yield from self._start_epoch(engine)  # EPOCH_STARTED
+            state = here.counters = engine.state  # A handler may have replaced it.
             with self._epoch_may_end_early(engine):  # TERMINATE_SINGLE_EPOCH, EXCEPTION_RAISED
                 if is_resumed:
                     yield from self._obey(engine)
@@ -77,7 +78,7 @@ class Loop:
                     engine.last_event_name = started.event
                     if not started.skip_from <= state.iteration < started.skip_until:
                         yield from self._fire(engine, started)  # ITERATION_STARTED
-                    if reported_keys or here.epoch_iteration == 1:  # The step may pop from it.
+                    if reported_keys or here.epoch_iteration == 1:  # The step may alter the batch.
                         reports.batch_weight = default_weight(state.batch)
                     state.output = step(engine, state.batch) if takes_engine else step(state.batch)
                     if state.output is not None:
@@ -139,7 +140,7 @@ class Loop:
         return True
 
     def _fire(self, engine: Any, handlers: HandlerList) -> Iterable[None]:
-        """Fire an event. If there is then a request, return what acts on it."""
+        """Fire an event. The caller yields from the result, which handles any request."""
         self._dispatcher.fire(engine, handlers)
         handlers.update_skip()
         if handlers is self._iteration_completed:
@@ -165,10 +166,8 @@ class Loop:
         control, requests = self._control, self._control.requests
         control.agree(at_safe_point=True)
         # An epoch's handlers belong to its last iteration, and may want its batch. Wait for them.
-        if (self.state.ends_epoch or "end_epoch" in requests) and not requests.keys() & {
-            "stop",
-            "pause",
-        }:
+        ends_epoch = self.state.ends_epoch or "end_epoch" in requests
+        if ends_epoch and not requests.keys() & {"stop", "pause"}:
             return
         save = bool(requests.pop("save", False) or "suspend" in requests)
         if self.hook.safe_point(engine, save) and "suspend" in requests:
@@ -287,7 +286,7 @@ class Loop:
             engine.state.times[event.name] = time.perf_counter() - began
 
     def _fire_waiting_triggers(self, engine: Any, *units: str) -> None:
-        """EPOCH_COMPLETED will not fire, but tuples that fell on the last iteration wait for it."""
+        """Run the `(n, unit)` triggers that waited for an EPOCH_COMPLETED that will not fire."""
         handlers = self._events[Events.EPOCH_COMPLETED]
         waiting = [entry for entry in handlers.entries if entry.unit in units]
         if self.state.ends_epoch and waiting:

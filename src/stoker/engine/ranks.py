@@ -25,7 +25,7 @@ _timed_out: set[str] = set()
 
 
 class Ranks:
-    """`engine.ranks`. Outside a run, and without a process group, it is a single process."""
+    """`engine.ranks`: this run's link to the other ranks. Without one, `coordinator.size` is 1."""
 
     def __init__(
         self, control: RunControl, dispatcher: Dispatcher, reports: Reports, alone: bool
@@ -33,17 +33,16 @@ class Ranks:
         self._control, self._dispatcher, self._reports = control, dispatcher, reports
         self._alone = alone
         self.coordinator = Coordinator()
-        self._outer: Ranks | None = None
+        self._outer: tuple[Ranks, str] | None = None
         self._uneven: set[str] = set()  # The labels of what some rank lacks.
 
     @contextmanager
-    def nested_in(self, outer: "Ranks") -> Iterator[None]:
-        """Within the block, run as part of a handler of the outer engine, as an evaluator does.
+    def nested_in(self, outer: "Ranks", name: str) -> Iterator[None]:
+        """Within the block, run as part of the outer engine's extension of that name.
 
-        The ranks then do not vote, so each goes through its batches at its own pace. They share
-        only means that are read between iterations.
+        Each rank then goes at its own pace, without votes. They share only the epoch's means.
         """
-        self._outer = outer
+        self._outer = outer, name
         try:
             yield
         finally:
@@ -56,7 +55,7 @@ class Ranks:
         try:
             if not extensions.are_running:
                 self._join(step, extensions)
-            sharing.set(self._gather_for if self.coordinator.size > 1 else None)
+            sharing.set(self.gather_for if self.coordinator.size > 1 else None)
             yield
         except BaseException:
             if self._control.voting:
@@ -72,25 +71,26 @@ class Ranks:
         if self._control.voting:
             self._control.voting.coordinator.leave()
 
-    def caller_is_on_all(self) -> bool:
-        """Whether every rank has the handler that is running."""
-        return self._dispatcher.caller not in self._uneven
+    def all_have(self, label: str) -> bool:
+        """Whether there are several ranks, and all have this extension or handler."""
+        return self.coordinator.size > 1 and label not in self._uneven
 
-    def gather_means(self, topic: str, value: Any) -> list[Any]:
-        """Means lead to the same requests on all ranks, so a vote follows at once."""
+    def gather_for(self, window: Window, default: str | None = None) -> Gather | None:
+        """A window is shared unless some rank lacks its listener, or the handler that reads it.
+
+        `default` stands for that handler. With "", a window that is no listener is not shared.
+        """
+        is_epoch = window is self._reports.epoch
         if self._outer is not None:
-            return self._outer.gather_means(topic, value)
-        self._control.vote_after(0)
-        return self.coordinator.gather(topic, value)
+            outer, name = self._outer
+            return outer.gather_for(window, name if is_epoch else "")
+        default = self._dispatcher.caller if default is None else default
+        label = "the epoch" if is_epoch else self._window_labels().get(id(window), default)
+        return functools.partial(self._gather, label) if label and self.all_have(label) else None
 
-    def _gather_for(self, window: Window) -> Gather | None:
-        """A window is shared unless some rank lacks its listener, or the handler that reads it."""
-        label = "the epoch"
-        if window is not self._reports.epoch:
-            label = self._window_labels().get(id(window), self._dispatcher.caller)
-            if label in self._uneven or (self._outer and self._reports.scope != "outside"):
-                return None
-        return functools.partial(self.gather_means, f"the means of {label}")
+    def _gather(self, label: str, value: Any) -> list[Any]:
+        self._control.vote_after(0)  # Means lead to the same requests on all ranks.
+        return self.coordinator.gather(f"the means of {label}", value)
 
     def _window_labels(self) -> dict[int, str]:
         windows = self._reports.routes.windows()
@@ -98,18 +98,17 @@ class Ranks:
 
     def _join(self, step: Any, extensions: ExtensionList) -> None:
         if self._outer is not None:
-            if self._outer.caller_is_on_all():
-                self.coordinator = self._outer.coordinator
+            outer, name = self._outer
+            self.coordinator = outer.coordinator if outer.all_have(name) else Coordinator()
         elif world_size() > 1 and not self._alone and (run := _wait_for_all(step, extensions)):
             self._control.voting = Voting(connect(run), run)
             self.coordinator = self._control.voting.coordinator
-        if self.coordinator.size > 1:
             self._compare(extensions)
 
     def _compare(self, extensions: ExtensionList) -> None:
         """Find what some rank lacks. It must make no exchange, which that rank would miss."""
         names = [extension.name for extension in extensions]
-        mine = Counter(names + [e.label for e in self._dispatcher.entries() if e.owner is None])
+        mine = Counter([*names, *{e.label for e in self._dispatcher.entries() if e.owner is None}])
         mine["a window"] = list(self._window_labels().values()).count("a window")
         has_hook = any(extension.run_hook for extension in extensions)
         counts, hooks = zip(
@@ -121,7 +120,7 @@ class Ranks:
                 "state and position in the data to save."
             )
         self._uneven = {label for label in mine if len({each[label] for each in counts}) > 1}
-        if self._outer is None and (uneven := sorted(self._uneven.intersection(names))):
+        if uneven := sorted(self._uneven.intersection(names)):
             warn(
                 f"{', '.join(uneven)} is not attached alike on all ranks, so on rank {rank()} it "
                 "sees only that rank's reports. Attach it on all: only rank 0 writes."
@@ -133,7 +132,7 @@ def _wait_for_all(step: Any, extensions: ExtensionList) -> str | None:
     step = getattr(step, "func", step)
     name = getattr(step, "__qualname__", type(step).__name__)
     run = f"{name}/{count_call(name)}"
-    # A script may evaluate on one rank alone. It would hardly train so, with extensions.
+    # A script may evaluate on one rank alone. With extensions it is probably training, so wait.
     timeout = math.inf if list(extensions) else 0.0 if name in _timed_out else JOIN_SECONDS
     overdue = (
         f"rank {rank()} is waiting for the other ranks to run the engine of {name}. If it is meant "

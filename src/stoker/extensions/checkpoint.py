@@ -1,5 +1,6 @@
 """Saves a run, and continues it exactly."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,11 +41,13 @@ class Checkpoint(Extension):
             raise TypeError(f"background= is {describe(background)}, not True or False.")
         self.trigger = required_trigger(trigger)
         keep = None if keep is None else whole_number("keep", keep, 1)
+        self._control: Any = None
         self.run_hook = CheckpointManager(checked_objects(objects), keep, background)
 
     def attach(self, engine: Engine) -> None:
         engine.files.claim(FOLDER, self)
+        self._control = weakref.proxy(engine.control)  # An evaluator's handler may call it too.
 
     def __call__(self, engine: Engine) -> None:
         """Ask for a save. It follows once all handlers of this iteration or epoch have run."""
-        engine.control.request("save")
+        (self._control or engine.control).request("save")

@@ -14,6 +14,8 @@ class EarlyStopping(Monitor):
     3
     """
 
+    modifies_objects = reports_any_key = False
+
     def __init__(
         self,
         *,

@@ -108,8 +108,8 @@ class Evaluate(Extension):
     @contextmanager
     def _on_all_ranks(self, engine: Engine) -> Iterator[None]:
         """Each rank's evaluator runs at its own pace. They exchange only means."""
-        with self.evaluator.ranks.nested_in(engine.ranks), ExitStack() as undo:
-            if engine.ranks.coordinator.size > 1 and engine.ranks.caller_is_on_all():
+        with self.evaluator.ranks.nested_in(engine.ranks, self.name), ExitStack() as undo:
+            if engine.ranks.all_have(self.name):
                 sync_buffers(self._models)
                 has_passes = any(
                     isinstance(e, ExtraForwardPasses) for e in self.evaluator.extensions

@@ -77,7 +77,8 @@ class LogReport(Extension):
         # Only handlers at -inf run later. They may raise, which must not cost the last row.
         first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
-        engine.add_event_handler(Events.STARTED, self._open_unless_resumed)
+        not_resumed = Events.STARTED(lambda engine, _: engine.run_record.start != "resumed")
+        engine.add_event_handler(not_resumed, self._open)
         engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
         for ending in (Events.TERMINATE, Events.COMPLETED):
             engine.add_event_handler(ending(priority=first), self._mark_end)
@@ -121,9 +122,9 @@ class LogReport(Extension):
         self._window.clear()
         self._sinks.reset()
         self._logged_until = 0
-        self._before_end = None
+        self._before_end = self._since = None
         self._elapsed = 0.0
-        self._since = None
+        self._dropped: list[Row] = []  # Taken back, but still in the files.
         self._record, self._is_open = None, False
         self._renamed: set[str] = set()
         self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
@@ -159,12 +160,11 @@ class LogReport(Extension):
         if engine.run_record.restarts(self._record):
             self._reset()
         self._since, self._is_open = time.perf_counter(), False
-        if self._before_end is not None:  # Or what STARTED handlers report would be taken back too.
-            self._open_unless_resumed(engine)
+        self._take_back_last_row()  # Now, or what STARTED's handlers report would go with it.
 
-    def _open_unless_resumed(self, engine: Engine) -> None:
-        if engine.run_record.start != "resumed":
-            self._open(engine)
+    def _take_back_last_row(self) -> None:
+        if self._before_end is not None:
+            self._dropped, self._before_end = self._restore(self._before_end), None
 
     def after_resume(self, engine: Engine) -> None:
         self._open(engine)
@@ -173,8 +173,8 @@ class LogReport(Extension):
         """Bring the file and sinks in line with the rows, which a STARTED handler may load."""
         if self._is_open:
             return
-        dropped = [] if self._before_end is None else self._restore(self._before_end)
-        self._before_end = None
+        self._take_back_last_row()
+        dropped, self._dropped = self._dropped, []
         self._record, self._is_open = engine.run_record, True
         if not engine.files.is_writer:
             return

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.distributed import world_size
 from stoker.engine import Engine, Extension, Trigger
 from stoker.events import Events, Priority
 from stoker.extensions.missing_keys import KeyStatus, key_status, not_reported
@@ -26,7 +27,7 @@ class Monitor(Extension):
     """
 
     priority = Priority.READER
-    runs_on_resume = modifies_objects = reports_any_key = False
+    runs_on_resume = False
 
     best: float | None
     """The best value so far."""
@@ -43,7 +44,7 @@ class Monitor(Extension):
         self._key = key
         self._sign = 1.0 if maximize is None else -1.0
         goal = "minimize" if maximize is None else "maximize"
-        self.state_key = f"{type(self).__name__}({goal}={key!r})"  # Another key has another best.
+        self.state_key = f"{self.state_key or type(self).__name__}({goal}={key!r})"
         self._window = Window()
         self._from_handlers = Window()  # What handlers have reported in the event that is firing.
         self._record: RunRecord | None = None  # Of the run that its progress is from.
@@ -56,8 +57,9 @@ class Monitor(Extension):
         if self.trigger is not None:
             engine.listen(self._window.add, glob.escape(self._key))
             return
-        engine.listen(self._window.add, glob.escape(self._key), source="step")
-        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._window.clear)
+        engine.listen((window := self._window).add, glob.escape(self._key), source="step")
+        # In a lambda, or a checkpoint would save the window as a handler's owner.
+        engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), lambda: window.clear())
         engine.add_event_handler((1, "epoch"), self.__call__)
         # Its siblings too: when "val/loss" comes without "val/acc", the slip can be told at once.
         prefix, slash, _ = self._key.rpartition("/")
@@ -66,9 +68,7 @@ class Monitor(Extension):
 
     def __call__(self, engine: Engine) -> None:
         self._look_at(self._window, engine)
-        if (
-            self.trigger is None and engine.ranks.coordinator.size > 1
-        ):  # Only another rank may have heard the key.
+        if self.trigger is None and world_size() > 1:  # Another rank alone may have had the key.
             engine.defer(self._look_at_handler_reports)
 
     def state_dict(self) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class ReduceOnPlateau(Monitor):
     0.5
     """
 
+    modifies_objects = reports_any_key = False
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,

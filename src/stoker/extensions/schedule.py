@@ -18,7 +18,7 @@ class Schedule(Extension):
         trainer.extend(Schedule(StepLR(optimizer, step_size=10), (1, "epoch")))
     """
 
-    runs_on_resume = reports_any_key = False
+    runs_on_resume = modifies_objects = reports_any_key = False
 
     def __init__(self, scheduler: LRScheduler, trigger: Trigger) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -37,8 +37,7 @@ class Schedule(Extension):
                 '(1, "iteration") for those such as OneCycleLR.'
             )
         self._scheduler, self.trigger = scheduler, trigger
-        # One kind of scheduler cannot use the state of another.
-        self.state_key = f"{type(self).__name__}({type(scheduler).__name__})"
+        self.state_key = f"{self.state_key or type(self).__name__}({type(scheduler).__name__})"
 
     def __call__(self, engine: Engine) -> None:
         self._scheduler.step()

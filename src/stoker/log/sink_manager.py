@@ -12,6 +12,7 @@ from stoker.log.sink import Run, Sink
 from stoker.media import Media, kind_of
 from stoker.messages import describe, name_of, suggestion, warn
 from stoker.reporting.keys import Keys
+from stoker.reporting.window import sharing
 
 SinksLike = Callable[[Row], object] | Iterable[Callable[[Row], object]]
 
@@ -51,10 +52,13 @@ class _GuardedSink:
         return deepcopy(self.sink.state_dict())
 
     def attempt(self, action: Callable[..., object], *args: object) -> Any:
+        token = sharing.set(None)  # Only one rank calls its sinks, so their windows are its own.
         try:
             return action(*args)
         except Exception as error:
             return self.warn_of(error)
+        finally:
+            sharing.reset(token)
 
     def warn_of(self, error: Exception) -> None:
         problem = f"failed with {type(error).__name__}: {error}"

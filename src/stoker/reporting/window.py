@@ -35,7 +35,7 @@ class Sum:
         self.first, self.first_weight = first, first_weight
 
     def add(self, value: Number, weight: Number) -> None:
-        # Never in scope, which is refused for a tensor made in inference mode.
+        # Never in place, which is refused for a tensor made in inference mode.
         self.total = self.total + value * weight
         self.weight = self.weight + weight
         if not isinstance(value, float) or isinstance(weight, Tensor):

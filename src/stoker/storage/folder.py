@@ -41,7 +41,7 @@ class RunFolder:
         self._ours: set[Path] = set()
         self._earlier: Path | None = None
         self._found: list[str] = []  # What the folder held when this run started.
-        self._changed: set[Path] | None = None  # After a resume: claims that only one side has.
+        self._kept: dict[Path, bool] | None = None  # After a resume: see `restore`.
 
     def claim(self, name: Name, owner: object) -> None:
         """Reserve a name for an extension, in its `attach`, so that mistakes show there."""
@@ -89,7 +89,7 @@ class RunFolder:
             return
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, so no file can take that name.")
-        if path in self._claims and self._is_stale(path):
+        if self._is_stale(path) and path in (self._kept or ()):
             path.unlink()
             return
         if path.parent == self.root and path.name in self._found:
@@ -136,7 +136,7 @@ class RunFolder:
             self._root.mkdir(parents=True, exist_ok=True)
         if is_fresh:
             self._ours.clear()
-            self._earlier = self._changed = None
+            self._earlier = self._kept = None
             self._found = [] if self._root is None else os.listdir(self._root)
 
     def claimed_by(self, owner: object) -> list[str]:
@@ -149,19 +149,19 @@ class RunFolder:
         ours = sorted(map(self._name, list(self._ours)))
         return {"ours": ours, "found": list(self._found), "earlier": self._earlier_runs()}
 
-    def restore(self, saved: Mapping[str, Any], claims: set[str], kept: set[str]) -> None:
-        """Go on with a saved run, which had these `claims`. Those `kept` have the same owner."""
+    def restore(self, saved: Mapping[str, Any], kept: Mapping[str, bool]) -> None:
+        """Go on with a saved run. `kept` says of each claim whether the script had and has it."""
         # A run that started afresh here in between has moved our files, and left its own.
         if saved["earlier"] != self._earlier_runs():
             self.start(is_fresh=True)
             return
         self._found = list(saved["found"])
-        self._changed = {*map(self.path, claims), *self._claims} - set(map(self.path, kept))
-        self._ours = set(map(self.path, saved["ours"])) - self._changed
+        self._kept = {self.path(name): is_kept for name, is_kept in kept.items()}
+        self._ours = {self.path(name) for name in saved["ours"] if kept.get(name, True)}
 
     def _is_stale(self, path: Path) -> bool:
         """After a resume: whether a file here is one that this run wrote after its checkpoint."""
-        if self._changed is None or path in self._changed or path.is_dir():
+        if self._kept is None or not self._kept.get(path, True) or path.is_dir():
             return False
         return path.relative_to(self.root).parts[0] not in self._found
 

@@ -69,8 +69,8 @@ def create_supervised_trainer(
         output_transform=output_transform,
         model_fn=model_fn,
     )
-    meaning = "It is strictly positive: the batches in one update, or 1 for no accumulation."
-    length = whole_number("gradient_accumulation_steps", gradient_accumulation_steps, 1, meaning)
+    steps, fix = gradient_accumulation_steps, "It counts the batches in one update."
+    length = whole_number("gradient_accumulation_steps", steps, 1, fix, bools=False)
     max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
     if length > 1 or max_norm is not None:
         _refuse_first_fsdp(model)
