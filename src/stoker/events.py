@@ -46,7 +46,8 @@ class Periodic(CountFilter):
         self.every, self.first, self.stop = every, first, stop
 
     def next_due(self, count: int) -> float:
-        due = max(self.first, count + self.every - (count - self.first) % self.every)
+        first, every = self.first, self.every
+        due = first if count < first else count + every - (count - first) % every
         return due if due < self.stop else math.inf
 
 

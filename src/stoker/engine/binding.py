@@ -1,8 +1,8 @@
 """Checks a handler when it is attached, and binds its arguments."""
 
-import functools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from stoker.engine.live_arguments import Live
@@ -26,9 +26,7 @@ def check_handler(
             "parentheses: the engine calls it for you, with the arguments that you list after it."
         )
     check_runs_when_called(handler, role)
-    frozen = []
-    if isinstance(handler, functools.partial):
-        frozen = [*handler.args, *handler.keywords.values()]
+    frozen = [*handler.args, *handler.keywords.values()] if isinstance(handler, partial) else []
     for value in frozen:
         if isinstance(value, Live):
             raise TypeError(
@@ -56,12 +54,15 @@ def prepare_call(
     engine_type: type,
 ) -> Call:
     """Bind the handler's arguments, and the exception or the count that two events bring."""
+    has_live = any(isinstance(value, Live) for value in (*args, *kwargs.values()))
 
     def bind(before: tuple[Any, ...] = (), **keywords: Any) -> Call:
         """`before` and `keywords` are examples of what the call will be given."""
         slot = engine_slot(handler, (*before, *args), {**kwargs, **keywords}, engine_type)
         if not (before or keywords or args or kwargs) and slot in (FIRST, None):  # The quick way.
             return handler if slot == FIRST else lambda engine: handler()
+        if not (before or keywords or has_live) and slot is None:
+            return lambda engine: handler(*args, **kwargs)
 
         def call(engine: object, /, *first: Any, **more: Any) -> None:
             positional = [engine] * (slot == FIRST) + [*first, *map(_read, args)]

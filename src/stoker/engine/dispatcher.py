@@ -16,6 +16,7 @@ from stoker.reporting.reports import Reports, Scope
 
 EVENTS_WITH_VALUE = (Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH)
 
+_BEFORE_ALL = (-math.inf, 0)
 _INHERITED: Any = {"step": "iteration", "iteration": "iteration", "outside": "outside"}
 
 
@@ -108,12 +109,12 @@ class Dispatcher:
         outer_scope, outer_caller, outer_deferred = reports.scope, self.caller, self._deferred
         deferred = self._deferred = []
         counter = handlers.counter or "iteration"
-        count, reached = getattr(engine.state, counter), (-math.inf, 0)
+        count, reached = getattr(engine.state, counter), _BEFORE_ALL
         try:
             for entry in handlers.entries if only is None else only:
-                is_skipped = entry.skip_until and entry.skip_from <= count < entry.skip_until
-                # An entry that is added in front of the running one shifts the list.
-                if is_skipped or entry.order <= reached:
+                if entry.skip_until and entry.skip_from <= count < entry.skip_until:
+                    continue
+                if entry.order <= reached:  # An entry was added in front, and shifted the list.
                     continue
                 reached = entry.order
                 while deferred and deferred[0][0] > entry.priority:
@@ -121,7 +122,7 @@ class Dispatcher:
                 if entry.filter is None or entry.passes(engine, count):
                     reports.scope = entry.scope or _INHERITED[outer_scope]
                     self.caller, entry.has_run = entry.label, True
-                    entry.call(engine, *value)
+                    entry.call(engine, *value) if value else entry.call(engine)
                     count = getattr(engine.state, counter)
             while deferred:
                 self._call_deferred(engine, deferred.pop(0)[1])

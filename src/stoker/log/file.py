@@ -72,7 +72,7 @@ class LogFile:
         self._body = bytearray()  # The rows, encoded once, with separators between them.
         self._written: int | None = None  # How much of it the current file holds, if known.
         self._synced = True
-        self._budget = TimeBudget(share=0.03, allowance=0.005)
+        self._budget = TimeBudget(share=0.01, allowance=0.005)
 
     def start(self, rows: list[Row], dropped: list[Row]) -> bool:
         """Make the log's files hold only `rows`. `dropped` are rows that this run took back.

@@ -146,9 +146,9 @@ class Reports:
                 except RuntimeError:  # It is sparse, say.
                     number = None
                 if type(number) is float:
-                    route = direct[key]
+                    route, weighted = direct[key], number * weight
                     for entry in route.sums:
-                        entry.total = entry.total + number * weight
+                        entry.total = entry.total + weighted
                         entry.weight = entry.weight + weight
                     if route.others:
                         for listener in route.others:
