@@ -28,6 +28,9 @@ os.environ["GLOO_SOCKET_IFNAME"] = next(
 # The tests start thousands of loader workers, and a spawned one takes seconds to import torch.
 # The tests that are about spawning ask for it.
 multiprocessing.set_start_method("fork", force=True)
+# A forked child must not collect an earlier test's garbage. The destructor of a gloo group, which a
+# dropped DDP model still holds, can wait for ever on threads that the child lacks.
+os.register_at_fork(after_in_child=gc.freeze)
 
 SLOW = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
 EXAMPLES_THAT_NEED_IPOPT = ("says[solvers.md]", "optimum.minimize")
