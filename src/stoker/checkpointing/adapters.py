@@ -1,6 +1,6 @@
 """How each kind of object is saved and loaded. Modules and optimizers have files of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from stoker.checkpointing.serialization import decode, encode, encode_named
 from stoker.rng import generator_state, set_generator_state
 
 Parameters = Mapping[str, Tensor]
+FindParameters = Callable[[], Parameters]
 
 
 class Adapter:
     """For anything with `state_dict` and `load_state_dict`. The other kinds override its methods.
 
     An object is saved as a `state`, which `load_checkpoint` returns, and as `extras` of each rank.
-    `named` are the parameters of all named objects.
+    `named` are the parameters of all named objects. `find_named` walks every module to get them.
     """
 
     is_large = False  # Too large to compare. If it may have changed, it is loaded again.
@@ -39,7 +40,7 @@ class Adapter:
     def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         self.holder.load_state_dict(decode(state))
 
 
@@ -52,7 +53,7 @@ class TensorAdapter(Adapter):
     def state(self) -> Any:
         return encode_named(self.label, self.holder.detach(), devices=False)
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         if (shape := self.holder.shape) != state.shape:
             raise ValueError(f"its shape was {tuple(state.shape)}, not {tuple(shape)}.")
         with torch.no_grad():
@@ -63,7 +64,7 @@ class GeneratorAdapter(Adapter):
     def state(self) -> Any:
         return encode(generator_state(self.holder))
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         set_generator_state(self.holder, decode(state))
 
 
@@ -73,7 +74,7 @@ class LoaderAdapter(Adapter):
     def state(self) -> Any:
         return DataState([self.holder], {}).generator_states()
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         DataState([self.holder], {}).set_generator_states(state)
 
 
@@ -81,6 +82,6 @@ class ExtensionAdapter(Adapter):
     def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
         return {"data": DataState(self.holder.owned_data, {}).generator_states()}
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
-        super().load(state, extras, named)
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
+        super().load(state, extras, find_named)
         DataState(self.holder.owned_data, {}).set_generator_states(extras.get("data", {}))

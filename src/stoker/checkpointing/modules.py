@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from stoker import torch_internals as internals
-from stoker.checkpointing.adapters import Adapter, Parameters
+from stoker.checkpointing.adapters import Adapter, FindParameters, Parameters
 from stoker.checkpointing.attributes import scalars_of
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.checkpointing.sharded import shard_like
@@ -52,7 +52,7 @@ class ModuleAdapter(Adapter):
         modes = {path: module.training for path, module in self._modules}
         return {"modes": modes, "held": held, "loose": encode(changed)}
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         # Before the weights, since some layers fold weights together in eval mode.
         set_modes({m: extras.get("modes", {}).get(path, m.training) for path, m in self._modules})
         by_path = dict(self._modules)  # A wrapper has the path of the module inside, which wins.

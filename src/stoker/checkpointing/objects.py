@@ -76,9 +76,11 @@ class SavedObjects:
                 self._settings[id(holder)] = settings_of(holder)
                 self._attributes[id(holder)] = adapter_for(holder).attributes()
 
-    def save(self, engine: Engine, spent: Container[int]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def save(
+        self, engine: Engine, parameters: adapters.Parameters, spent: Container[int]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The part for the file that all ranks share, and the part for this rank's file."""
-        named, parameters, handlers = self.named(engine), self.parameters(), []
+        named, handlers = self.named(engine), []
 
         def save_one(holder: Any, label: str) -> tuple[Any, dict[str, Any]]:
             adapter, first = adapter_for(holder, label), self._attributes.get(id(holder), {})
@@ -159,7 +161,7 @@ class SavedObjects:
                 self._load(adapter, state, extras)
 
     def _load(self, adapter: adapters.Adapter, state: Any, extras: dict[str, Any]) -> None:
-        adapter.load(state, extras, self.parameters())
+        adapter.load(state, extras, self.parameters)
         load_gradients(adapter.parameters(), extras.get("gradients", {}))
 
     def _compare_settings(self, match: Match) -> None:

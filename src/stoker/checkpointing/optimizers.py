@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stoker.checkpointing.adapters import Adapter, Parameters
+from stoker.checkpointing.adapters import Adapter, FindParameters, Parameters
 from stoker.checkpointing.serialization import decode, encode_named
 from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded
@@ -34,11 +34,11 @@ class OptimizerAdapter(Adapter):
         layout = {"type": type(self.holder).__name__, "members": _members_of(self.holder, named)}
         return {"layout": layout | {"has_stepped": has_stepped(self.holder)}}
 
-    def load(self, state: Any, extras: Mapping[str, Any], named: Parameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
         if "layout" not in extras:  # The name stood for something else then.
-            super().load(state, extras, named)
+            super().load(state, extras, find_named)
             return
-        optimizer, state, layout = self.holder, decode(state), extras["layout"]
+        optimizer, state, layout, named = self.holder, decode(state), extras["layout"], find_named()
         if layout["type"] != (kind := type(optimizer).__name__):
             raise ValueError(f"it was saved as {layout['type']}, and is now {kind}.")
         # Groups that the run added as it went, as when layers are thawed one by one.

@@ -43,7 +43,7 @@ class RunState:
         def collect_own() -> None:
             data = self.data_position.save(is_replaced=state.dataloader is not self.given_data)
             with fork_rng():
-                for_all, own = self.objects.save(engine, spent)
+                for_all, own = self.objects.save(engine, parameters, spent)
                 for extension in engine.extensions:
                     extension.before_save(engine, parameters)
             parts.extend(
