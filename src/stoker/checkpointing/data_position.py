@@ -129,9 +129,8 @@ class DataPosition:
             number = record["offset"] + self._fetcher.taken
             if number >= dense:
                 yield itertools.islice(batches, min(number, _WIDEST_GAP) - 1)
-            yield map(
-                checked_batch, [None]
-            )  # Not called here, where an error would end this generator.
+            # Not called here, where an error would end this generator.
+            yield map(checked_batch, [None])
 
     def _has_run_dry(self) -> bool:
         """After a short last batch, an iterable dataset has already readied its next pass."""

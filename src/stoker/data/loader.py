@@ -14,7 +14,7 @@ from stoker.messages import describe
 Sample = TypeVar("Sample", covariant=True)
 
 _CHOSEN_SEEDS = range(2**32)
-"""seeding.Seeds that people write. Unseeded, torch starts from a larger one."""
+"""Seeds that people write. Unseeded, torch starts from a larger one."""
 
 
 class DataLoader(torch_data.DataLoader[Sample]):

@@ -189,8 +189,8 @@ class Engine:
 
     def handlers(self) -> list[HandlerInfo]:
         """Each attached handler, with its event, its priority and whether it has run yet."""
-        ran = {entry.serial for entry in self.dispatcher.entries() if entry.has_run}
         entries = self.dispatcher.entries()
+        ran = {entry.serial for entry in entries if entry.has_run}
         return [HandlerInfo(e.handler, e.event, e.priority, e.serial in ran) for e in entries]
 
     def register_events(

@@ -80,11 +80,8 @@ class Monitor(Extension):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self._bad_looks, self._looks = (
-            state["best"],
-            state["bad_looks"],
-            state["looks"],
-        )
+        self.best = state["best"]
+        self._bad_looks, self._looks = state["bad_looks"], state["looks"]
         self._window.load_state_dict(state["window"])
         self._record = None
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from stoker.log.formatting import POSITION_KEYS
 from stoker.plotting.columns import Columns
 from stoker.plotting.goals import coordinate_text
 
@@ -10,7 +11,7 @@ from stoker.plotting.goals import coordinate_text
 def progress_text(log: Columns) -> str:
     """As in "epoch 3, iteration 135, 3 rows, 12.5 s elapsed"."""
     last = {key: values[-1] for key, (_, values) in log.keys.items() if math.isfinite(values[-1])}
-    parts = [f"{key} {coordinate_text(last[key])}" for key in ("epoch", "iteration") if key in last]
+    parts = [f"{key} {coordinate_text(last[key])}" for key in POSITION_KEYS if key in last]
     parts.append(f"{log.length:,} row{'' if log.length == 1 else 's'}")
     if "elapsed_time" in last:
         parts.append(f"{duration_text(last['elapsed_time'])} elapsed")
