@@ -1,0 +1,34 @@
+"""A gradient scaler that was left out of the checkpoint."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from toy import mlp, seed_everything, train_loader
+
+from stoker import Engine
+from stoker.extensions import Checkpoint, LogReport
+
+seed_everything()
+model = mlp()
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+loss_scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+
+
+def train_step(batch):
+    x, y = batch
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x), y)
+    loss_scaler.scale(loss).backward()
+    loss_scaler.step(optimizer)
+    loss_scaler.update()
+    return {"loss": loss, "scale": loss_scaler.get_scale()}
+
+
+trainer = Engine(train_step, out=sys.argv[1])
+to_save = {"model": model, "optimizer": optimizer}
+trainer.extend(LogReport(), Checkpoint(to_save, trigger=(1, "iteration")))
+trainer.run(train_loader(), max_epochs=3)
+
+# warns: loss_scaler
+# fix: optimizer} -> optimizer, "loss_scaler": loss_scaler}
