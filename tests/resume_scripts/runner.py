@@ -170,6 +170,7 @@ def execute(path, folder, kill_at):
     # Forks would otherwise share these streams, and a script without a seed would repeat itself.
     torch.default_generator.seed()
     np.random.seed()
+    os.fsync = lambda descriptor: None  # It is slow, and only a power cut needs it.
     watch_engines()
     watch_warnings()
     sys.argv = [str(path), "run"]

@@ -1,4 +1,4 @@
-"""A Hugging Face stream from a generator, with a buffer that is full for most of a pass."""
+"""A Hugging Face stream from a generator, with a shuffle buffer that holds all of it."""
 
 import sys
 

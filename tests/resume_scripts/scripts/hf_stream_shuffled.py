@@ -16,7 +16,7 @@ model = mlp()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 x, y = points(48)
 dataset = datasets.Dataset.from_dict({"x": x.tolist(), "label": y.tolist()})
-stream = dataset.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=12)
+stream = dataset.to_iterable_dataset().shuffle(seed=0, buffer_size=40)
 
 
 def train_step(batch):

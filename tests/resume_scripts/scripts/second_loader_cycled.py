@@ -18,7 +18,6 @@ target_loader = DataLoader(points(56, seed=2)[0] + 1, batch_size=8)
 target_batches = itertools.cycle(target_loader)
 
 
-# fix: target_list = list(target_loader)
 def train_step(engine, batch):
     x, y = batch
     target = next(target_batches)
@@ -33,4 +32,5 @@ trainer.extend(LogReport(), Checkpoint(to_save, trigger=(1, "iteration")))
 trainer.run(train_loader(), max_epochs=3)
 
 # warns: target_batches
-# fix: next(target_batches) -> target_list[(engine.state.iteration - 1) % len(target_list)]
+# fix: itertools.cycle(target_loader) -> list(target_loader)
+# fix: next(target_batches) -> target_batches[(engine.state.iteration - 1) % len(target_batches)]

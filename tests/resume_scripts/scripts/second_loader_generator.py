@@ -19,8 +19,9 @@ def forever(loader):
 seed_everything()
 model = mlp()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-labelled = DataLoader(TensorDataset(*points()), batch_size=8)
-unlabelled_batches = forever(DataLoader(points(56, seed=2)[0], batch_size=8))
+labelled = DataLoader(TensorDataset(*points()), batch_size=8, generator=torch.Generator())
+unlabelled = DataLoader(points(56, seed=2)[0], batch_size=8, generator=torch.Generator())
+unlabelled_batches = forever(unlabelled)
 data = forever(labelled)
 
 
