@@ -16,7 +16,7 @@ demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/digits.py
 
 # What cannot be set up here is no error: the tests name what they had to skip.
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(VENV)/.timm
 	@echo "Setting up Chromium, Visdom and cyipopt, where possible. See $(VENV)/setup.log."
 	@{ $(MAKE) -k chromium visdom; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
 	$(PYTEST)
@@ -63,6 +63,11 @@ $(VENV)/visdom/.installed: | $(BIN)/python
 	$(@D)/bin/python -m pip install --quiet "setuptools>=77,<80" wheel
 	$(@D)/bin/python -m pip install --quiet --no-build-isolation \
 		"visdom==0.2.4; python_version < '3.12'" "visdom==0.3.1; python_version >= '3.12'"
+	touch $@
+
+# For its EMA alone. The torchvision that it asks for would replace the pinned torch.
+$(VENV)/.timm: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps "timm>=1.0"
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -1,5 +1,6 @@
 """Small jobs to stop and resume, and the datasets that make that hard."""
 
+import io
 import random
 import weakref
 from contextlib import suppress
@@ -82,14 +83,18 @@ class Job:
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.05)
         # No cycle: the collector would take five seconds to end each persistent worker.
         self.trainer = Engine(partial(Job.step, weakref.proxy(self)), out=out)
-        self.steps = 0
+        self._tally = io.StringIO()  # A counter would be state that a resume loses.
         if out is not None:
             objects = {"model": self.model, "optimizer": self.optimizer}
             self.checkpoint = Checkpoint(objects, trigger=trigger, **options)
             self.trainer.extend(self.checkpoint)
 
+    @property
+    def steps(self):
+        return self._tally.tell()
+
     def step(self, batch):
-        self.steps += 1
+        self._tally.write("|")
         self.optimizer.zero_grad()
         loss = (self.model(batch) - 1).square().mean()
         loss.backward()
@@ -119,4 +124,8 @@ def checkpoints_in(out):
 
 
 def contents_of(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != "run.json"
+    }

@@ -50,9 +50,9 @@ def column(rows, key):
 
 
 def files_in(folder):
-    return sorted(
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-    )
+    """Without the records, which every run has."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "run.json")
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 class FullDisk(io.FileIO):

@@ -64,7 +64,10 @@ def set_global_rng_state(states: Mapping[str, Any]) -> None:
     set_host_rng_state({**states, "random": (version, tuple(words.tolist()), gauss)})
     for name, state in states.items():
         if ":" in name and has_device(device := torch.device(name)):
-            torch.get_device_module(device).set_rng_state(state, device.index)
+            backend = torch.get_device_module(device)
+            # Setting it, even to what it is, makes cuDNN seed its RNNs' dropout anew.
+            if not torch.equal(backend.get_rng_state(device.index), state):
+                backend.set_rng_state(state, device.index)
 
 
 def has_device(device: torch.device) -> bool:

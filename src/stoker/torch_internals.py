@@ -5,10 +5,13 @@ DDP's and FSDP2's are in `distributed`, and those of a loader's workers in `data
 
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import DataParallel, Module
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
@@ -17,6 +20,9 @@ COMPILED_CHILD = "_orig_mod"
 
 SCHEDULER_COUNTERS = ("last_epoch", "_step_count", "_last_lr", "event_index", "T_cur", "T_i")
 """The keys of a scheduler's state that are progress, and not settings."""
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_OF_EVERY_MODULE = frozenset(vars(Module()))
 
 
 def uncompiled(module: torch.nn.Module) -> Any:
@@ -33,11 +39,60 @@ def with_layer_versions(state: Any, versions: Any) -> Any:
     return state
 
 
-def metric_state(module: Any) -> dict[str, Any]:
-    """The sums of one torchmetrics metric. Nothing for other modules, or for a collection."""
-    if "_update_count" not in vars(module) or not hasattr(type(module), "metric_state"):
-        return {}
-    return {**module.metric_state, "_update_count": module._update_count}
+def wrapped_module(module: Module) -> Module | None:
+    """The module inside, if this one only compiles or distributes it."""
+    if isinstance(module, DataParallel | DistributedDataParallel):
+        return module._modules["module"]
+    return module._modules.get(COMPILED_CHILD)
+
+
+class ModuleParts(NamedTuple):
+    layers: dict[str, Any]
+    weights: dict[str, torch.Tensor]  # Its own parameters and buffers in the `state_dict`.
+    other_buffers: dict[str, Any]
+    hooks: dict[str, list[Any]]
+    attributes: dict[str, Any]
+
+
+def module_parts(module: Module) -> ModuleParts:
+    """What makes a lazy layer's weights is left out, since its first call removes that."""
+    unsaved = module._non_persistent_buffers_set
+    tensors = (module._parameters | module._buffers).items()
+    hooks = {
+        name: [hook for hook in vars(module)[name].values() if not _initializes(hook)]
+        for name in _HOOKS
+    }
+    return ModuleParts(
+        {name: layer for name, layer in module._modules.items() if layer is not None},
+        {name: value for name, value in tensors if name not in unsaved and value is not None},
+        {name: value for name, value in module._buffers.items() if name in unsaved},
+        {name: each for name, each in hooks.items() if each},
+        {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE},
+    )
+
+
+def layer_class(cls: type) -> type:
+    """As the script has made it: `fully_shard` and a lazy layer's first call change the class."""
+    if hasattr(cls, "_get_fsdp_state"):
+        return cls.__bases__[-1]
+    return vars(cls).get("cls_to_become") or cls
+
+
+def buffers_of(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def set_unsaved_buffer(module: Module, name: str, value: Any) -> None:
+    module._buffers[name] = value
+    module._non_persistent_buffers_set.add(name)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def _initializes(hook: object) -> bool:
+    return getattr(hook, "__func__", None) is LazyModuleMixin._infer_parameters
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
@@ -57,6 +112,17 @@ def mark_stepped(optimizer: Any) -> None:
 def has_scheduler(optimizer: Any) -> bool:
     """`ReduceLROnPlateau` leaves no such mark."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def scheduler_rates(scheduler: Any) -> list[Any]:
+    """Those that it last set."""
+    return scheduler._last_lr  # type: ignore[no-any-return]
+
+
+def schedulers_within(scheduler: Any) -> list[Any]:
+    """Itself, and those of a sequence or chain."""
+    inner = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(each for member in inner for each in schedulers_within(member))]
 
 
 def takes_step_hooks(optimizer: object) -> bool:

@@ -618,7 +618,8 @@ def test_what_handlers_set_on_modules_and_datasets_is_saved(tmp_path):
     exact_at([2, 4, 6], tmp_path, script, max_epochs=3)
     job = script(tmp_path / "2")
     job.model.setting = 2.0
-    job.run(max_epochs=4)
+    with pytest.warns(UserWarning, match="model.setting was 1.0, and is now 2.0"):
+        job.run(max_epochs=4)
     assert job.model.setting == 2.0
 
 

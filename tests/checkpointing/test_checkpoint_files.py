@@ -158,7 +158,7 @@ def test_load_checkpoint_takes_a_run_or_one_checkpoint_and_explains_the_rest(tmp
 
 def test_load_checkpoint_keeps_up_with_a_run_that_is_deleting_them(tmp_path):
     save(tmp_path, box=Box(0))
-    trainer, box = idle(out=tmp_path), Box()
+    trainer, box = idle(out=tmp_path), Box(0)
     trainer.extend(Checkpoint({"box": box}, keep=1))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, box.load_state_dict, trainer.live.epoch)
     thread = threading.Thread(target=trainer.run, args=([0], 60))

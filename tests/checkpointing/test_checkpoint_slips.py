@@ -42,7 +42,7 @@ def run(out, epochs, *extensions, **objects):
         ({"model": make_model().state_dict()}, "object itself, not its state_dict"),
         ({"model": make_model().state_dict}, "object itself, not its state_dict"),
         ({"model": nn.Linear}, "the class Linear"),
-        ({"optimizers": [sgd(), sgd()]}, "Give each of its members a name"),
+        ({"optimizer": sgd().state_dict()}, "object itself, not its state_dict"),
         ({"epoch": 3}, "'epoch' is 3, which has no state_dict.*engine.state"),
         ({0: make_model()}, "names that are strings, not 0"),
     ],
@@ -303,16 +303,6 @@ def test_a_resume_deletes_no_file_but_its_own_from_the_lost_stretch(tmp_path):
     assert moved == {"best.pt": best, "mine.pt": b"the user's", "log_2024": b"the user's"}
 
 
-def test_a_container_on_the_state_that_cannot_be_saved_is_warned_about_once(tmp_path):
-    trainer = idle(out=tmp_path)
-    trainer.state.recent, trainer.state.paths = collections.deque(), [pathlib.Path("a")]
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, trainer.state.recent.append, 1)
-    trainer.extend(Checkpoint({}))
-    with pytest.warns(UserWarning, match="changes state.recent, a deque") as caught:
-        trainer.run([0], max_epochs=3)
-    assert len(caught) == 1
-
-
 def test_another_optimizers_scheduler_is_no_excuse(tmp_path):
     other = sgd()
     with pytest.warns(UserWarning, match="has a scheduler that was not given"):
@@ -323,12 +313,12 @@ def test_another_optimizers_scheduler_is_no_excuse(tmp_path):
         )
 
 
-def test_torchs_plateau_scheduler_is_missed_at_the_resume(tmp_path):
-    Job(data, tmp_path).run_until(1)
+def test_torchs_plateau_scheduler_is_missed_at_the_first_save(tmp_path):
     job = Job(data, tmp_path)
-    job.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(job.optimizer)
-    with pytest.warns(UserWarning, match="has a scheduler that was not given"):
-        job.run()
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(job.optimizer)
+    job.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: plateau.step(1.0))
+    with pytest.warns(UserWarning, match='plateau is a ReduceLROnPlateau.*"plateau": plateau'):
+        job.run(max_iters=1)
 
 
 def test_a_wrapper_that_leaves_its_optimizers_state_out_is_warned_about(tmp_path):

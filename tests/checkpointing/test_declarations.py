@@ -12,10 +12,10 @@ from stoker import Engine, Events, Extension, report
 from stoker.extensions import Checkpoint, EarlyStopping, Evaluate, LogReport, ObserveLR
 
 
-def run(out, *extensions, epochs, **options):
+def run(out, *extensions, epochs, ignore=(), **options):
     trainer = echo(out=out)
     trainer.extend(*extensions, **options)
-    trainer.extend(Checkpoint({}))
+    trainer.extend(Checkpoint({}, ignore=ignore))
     return trainer.run([1.0], max_epochs=epochs)
 
 
@@ -26,7 +26,7 @@ def calls_on_a_resume(out, base, overrides_call, **declared):
     for epochs in (1, 2):
         calls.clear()
         extension = kind(None, calls.append, [0]) if base is Evaluate else kind()
-        run(out, extension, epochs=epochs, trigger=Events.STARTED)
+        run(out, extension, epochs=epochs, ignore=["calls", "append*"], trigger=Events.STARTED)
     return len(calls)
 
 
@@ -104,7 +104,7 @@ def test_the_generators_of_an_extensions_own_data_are_saved(tmp_path):
 
     run(tmp_path / "unbroken", unbroken := Probe(), epochs=4)
     run(tmp_path, Probe(), epochs=2)
-    run(tmp_path, resumed := Probe(), epochs=4)
+    run(tmp_path, resumed := Probe(), epochs=4, ignore=["probe.seen"])
     assert resumed.seen == unbroken.seen[2:] != unbroken.seen[:2]
 
 
@@ -216,7 +216,7 @@ def test_on_an_extended_run_started_sees_the_log_without_the_row_that_is_taken_b
     seen = []
     for epochs in (1, 2):
         trainer, log = echo(out=tmp_path), LogReport(trigger=(2, "iteration"))
-        trainer.extend(log, Checkpoint({}))
+        trainer.extend(log, Checkpoint({}, ignore=["seen"]))
         trainer.add_event_handler(Events.STARTED, lambda log=log: seen.append(len(log.log)))
         trainer.run([1.0] * 3, max_epochs=epochs)
     assert seen == [0, 1]

@@ -375,8 +375,9 @@ def test_a_batch_of_the_users_own_class_is_checked_too(tmp_path):
             Events.GET_BATCH_COMPLETED, lambda e: setattr(e.state, "batch", e.state.batch.inner)
         )
 
-    with pytest.warns(UserWarning, match="did not give the same batch"):
+    with pytest.warns(UserWarning) as caught:
         resumed(make_data, tmp_path, [3], unwrap)
+    assert any("did not give the same batch" in str(each.message) for each in caught)
 
 
 def test_batches_out_of_order_are_warned_about(tmp_path):
@@ -384,12 +385,13 @@ def test_batches_out_of_order_are_warned_about(tmp_path):
         resumed(lambda: augmented(num_workers=2, in_order=False), tmp_path, [2])
 
 
-def test_a_list_that_a_handler_shuffles_is_warned_about(tmp_path):
+def test_a_list_that_a_handler_shuffles_is_restored(tmp_path):
     def prepare(job):
-        job.trainer.add_event_handler(Events.EPOCH_STARTED, job.data.reverse)
+        job.trainer.add_event_handler(Events.EPOCH_STARTED, random.shuffle, job.data)
 
-    with pytest.warns(UserWarning, match="list of batches is not as it was"):
-        resumed(batch_list, tmp_path, [2], prepare)
+    prepare(unbroken := Job(batch_list))
+    expected = unbroken.run(max_epochs=3)
+    assert resumed(batch_list, tmp_path, [2, 4, 7], prepare, max_epochs=3) == expected
 
 
 def test_a_split_that_is_not_seeded_is_warned_about(tmp_path):

@@ -18,7 +18,7 @@ def sampled_checksum(batch: Any) -> int:
     digest, parts = xxhash.xxh3_64(), [batch]
     for value in itertools.islice(parts, _MOST_PARTS):
         if isinstance(value, torch.Tensor):
-            if _is_dense(value):
+            if is_dense(value):
                 sample = _sample(value.detach().reshape(-1))
                 packed = torch.empty(sample.shape, dtype=value.dtype, device="cpu").copy_(sample)
                 digest.update(repr(value.shape).encode())
@@ -42,7 +42,7 @@ def full_checksum(state: Any) -> int:
     if not isinstance(state, torch.Tensor):
         return xxhash.xxh3_64_intdigest(ascii(state).encode())
     digest = xxhash.xxh3_64(repr((state.dtype, state.shape)).encode())
-    if _is_dense(state):
+    if is_dense(state):
         flat = state.detach().cpu().resolve_conj().resolve_neg().reshape(-1).contiguous()
         digest.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
     else:  # Sparse or quantized, say.
@@ -51,7 +51,7 @@ def full_checksum(state: Any) -> int:
     return digest.intdigest()
 
 
-def _is_dense(value: object) -> bool:
+def is_dense(value: object) -> bool:
     """Whether it is a tensor whose bytes can simply be read."""
     if not isinstance(value, torch.Tensor) or type(value).__torch_dispatch__ is not _NO_DISPATCH:
         return False

@@ -2,21 +2,21 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import data as stoker_data
 from stoker.checkpointing.checksum import sampled_checksum
 from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.serialization import copied, encode_named
 from stoker.data.parts import is_read_once, length_of, workers_of
 from stoker.data.seeding import SeededIterableDataset
 from stoker.data.workers import start_pass
 from stoker.engine import Engine
-from stoker.rng import Generator
 from stoker.torch_internals import dataset_fetcher, has_live_workers
 
 _WIDEST_GAP = 512
@@ -28,27 +28,28 @@ class DataPosition:
     """Starts the engine's passes, and keeps a record of the latest.
 
     The record has snapshots of the data's state before `iter`, before the first batch and before
-    the trial batch, and checksums of a few batches (format 1 calls them "witnesses"). The other
-    batches reach the loop without a line of Python.
+    the trial batch, and checksums of a few batches (format 1 calls them "witnesses"). A stream
+    with a `state_dict` also has a snapshot before the latest of those. The other batches reach the
+    loop without a line of Python.
     """
 
-    def __init__(self, engine: Engine, generators: Mapping[str, Generator]) -> None:
-        self._fetcher, self._state, self._generators = engine.loop.fetcher, engine.state, generators
+    def __init__(
+        self,
+        engine: Engine,
+        make_state: Callable[[Any], DataState],
+        until_save: Callable[[], float],
+    ) -> None:
+        self._fetcher, self._state = engine.loop.fetcher, engine.state
+        self._make_state, self._until_save = make_state, until_save
         self.data: Any = None
         self.record: dict[str, Any] | None = None
-        self.set_by_handlers: set[str] = set()
-        self._at_epoch_end: tuple[int, dict[str, Any]] | None = None
+        self._data_state: tuple[Any, DataState] | None = None
         self._dataset_fetcher: Callable[[], Any] | None = None
 
     def data_state(self, data: Any) -> DataState:
-        return DataState(data, self._generators, self.set_by_handlers)
-
-    def note_epoch_end(self) -> None:
-        """What changes in the data from now until the next epoch's pass is a handler's work."""
-        data = self._state.dataloader
-        self._at_epoch_end = (
-            None if is_sequence(data) else (self._state.iteration, self.data_state(data).scalars())
-        )
+        if self._data_state is None or self._data_state[0] is not data:
+            self._data_state = data, self._make_state(data)
+        return self._data_state[1]
 
     def start(self, data: Any) -> Iterator[Any]:
         if self.record is not None and data is self.data and is_read_once(data):
@@ -56,9 +57,6 @@ class DataPosition:
             return self.follow(data, self.record, data)
         if is_sequence(data):
             return self.follow(data, None, iter(data))
-        if self._at_epoch_end is not None and self._at_epoch_end[0] == self._state.iteration:
-            before, now = self._at_epoch_end[1], self.data_state(data).scalars()
-            self.set_by_handlers.update(path for path in now if now[path] != before.get(path))
         record = {
             "epoch": int(self._state.epoch),
             "is_first": self.record is None or data is not self.data,
@@ -82,7 +80,7 @@ class DataPosition:
         # A chain never asks its source again once that has ended.
         return itertools.chain.from_iterable(self._chunks(data, record, itertools.chain(batches)))
 
-    def save(self, is_replaced: bool) -> dict[str, Any]:
+    def save(self, is_replaced: bool, walker: Walker) -> dict[str, Any]:
         data, fetcher = self._state.dataloader, self._fetcher
         record = self.record if data is self.data else None
         has_ended = fetcher.has_ended or self._has_run_dry()
@@ -95,7 +93,7 @@ class DataPosition:
             "pass": record and {**record, "witnesses": dict(record["witnesses"])},
             "loader": _seeding_state(data),
             "has_workers": has_live_workers(data),
-            "now": self._snapshot(data, is_inside),
+            "now": self._snapshot(data, is_inside, walker),
         }
         if data is not None and is_sequence(data):
             saved["witnesses"] = list_checksums(data, fetcher.taken)
@@ -114,6 +112,8 @@ class DataPosition:
                 record["before_first"] = self.data_state(data).rng_state()
             elif number == trial:
                 record["before_mark"] = self._snapshot(data, is_inside=True)
+            elif _may_hold_position(data, record):
+                record["before_latest"] = self._snapshot(data, is_inside=True) | {"number": number}
             try:
                 batch = next(batches)
             except StopIteration:
@@ -128,7 +128,10 @@ class DataPosition:
         while not has_ended:
             number = record["offset"] + self._fetcher.taken
             if number >= dense:
-                yield itertools.islice(batches, min(number, _WIDEST_GAP) - 1)
+                gap = min(number, _WIDEST_GAP) - 1
+                if _may_hold_position(data, record):  # Then a resume reads one batch again.
+                    gap = int(min(gap, self._until_save()))
+                yield itertools.islice(batches, gap)
             # Not called here, where an error would end this generator.
             yield map(checked_batch, [None])
 
@@ -139,8 +142,8 @@ class DataPosition:
             return stream.has_ended
         return getattr(fetcher, "ended", False)
 
-    def _snapshot(self, data: Any, is_inside: bool) -> dict[str, Any]:
-        snapshot = self.data_state(data).snapshot()
+    def _snapshot(self, data: Any, is_inside: bool, walker: Walker | None = None) -> dict[str, Any]:
+        snapshot = self.data_state(data).snapshot(walker, is_quick=True)
         if is_inside and isinstance(data, DataLoader) and is_stateful(data):
             state = data.state_dict()  # type: ignore[attr-defined]
             snapshot["loader"] = copied(encode_named(f"the {type(data).__name__}", state))
@@ -173,6 +176,13 @@ def shape_of(data: Any) -> dict[str, int | None]:
         "length": length_of(data),
         "num_workers": data.num_workers,
     }
+
+
+def _may_hold_position(data: Any, record: dict[str, Any]) -> bool:
+    """Whether it is a stream whose `state_dict` this process can read."""
+    trial = record.get("before_mark", {})
+    is_stream = not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset)
+    return is_stream and ("loader" in trial or (bool(trial.get("states")) and not workers_of(data)))
 
 
 def _seeding_state(data: object) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import data as stoker_data
 from stoker.checkpointing.data_position import DataPosition, is_sequence, list_checksums, shape_of
@@ -18,29 +18,35 @@ from stoker.torch_internals import has_live_workers
 
 
 def restore_data_position(
-    engine: Engine, position: DataPosition, saved: Mapping[str, Any], change: str | None
+    engine: Engine,
+    position: DataPosition,
+    saved: Mapping[str, Any],
+    change: str | None,
+    is_told: bool,
 ) -> None:
-    """`change` is what `data_change` found. The RNG state ends as it was saved."""
+    """`change` is what `data_change` found. With `is_told`, the user knows that the data differs.
+
+    The RNG state ends as it was saved.
+    """
     data: Any = engine.state.dataloader
     record = saved["pass"]
-    position.set_by_handlers.update(saved["now"]["steered"])
     data_state = position.data_state(data)
     is_inside = saved["is_open"] and not saved["has_ended"]
     taken = saved["taken"]
-    if change is not None:
-        _warn(change, "Undo the change, or choose another out= to start afresh.")
-        if length := length_of(data):
-            taken = rescaled(taken, saved["shape"]["length"], length)
+    if change is not None and (length := length_of(data)):
+        taken = rescaled(taken, saved["shape"]["length"], length)
     _check_seed(data, saved)
 
     batches: Iterator[Any] = iter(())
+    is_restored = "loader" in saved["now"]
     if is_sequence(data):
         record = None
+        data_state.restore_values(saved["now"])
         if is_inside:
             batches = itertools.repeat(None) if data is None else iter(data)
             next(itertools.islice(batches, taken, taken), None)
         checksums = saved.get("witnesses")
-        if not change and data and checksums not in (None, list_checksums(data, taken)):
+        if not is_told and data and checksums not in (None, list_checksums(data, taken)):
             _warn(
                 "the list of batches is not as it was at the checkpoint",
                 "Build it from a fixed seed, leave it unchanged, and let a DataLoader shuffle it.",
@@ -50,9 +56,10 @@ def restore_data_position(
         replay = Replay(data, data_state, saved, record["offset"] + taken)
         if is_inside or is_read_once(data):
             batches = replay.enter()
+            is_restored |= replay.starts_from_state
         elif not change:
             replay.check_ended_pass()
-        if not change and (problem := _why_inexact(data, saved, replay)):
+        if not is_told and (problem := _why_inexact(data, saved, replay)):
             _warn(*problem)
         if record["epoch"] != engine.state.epoch:
             set_epoch(data, engine.state.epoch - 1)
@@ -65,7 +72,7 @@ def restore_data_position(
         start_pass(data)  # They draw their seed only once.
     if isinstance(data, stoker_data.DataLoader) and saved["loader"]:
         data.seeding.load_state_dict(saved["loader"])
-    if "loader" in saved["now"]:
+    if is_restored:  # Its pass has yet to read the state that was loaded.
         data_state.set_rng_state(saved["now"])
     else:
         data_state.restore(saved["now"], between_passes=not is_inside)
@@ -75,6 +82,33 @@ def restore_data_position(
     now = {**saved, "has_ended": not is_inside, "taken": taken, "measured_length": measured_length}
     followed = position.follow(data, record, batches)
     engine.loop.fetcher.restore(now, followed if is_inside else iter(()))
+
+
+def has_other_samples(engine: Engine, position: DataPosition, saved: Mapping[str, Any]) -> bool:
+    """For a finished run whose dataset the inventory cannot read: load one of its batches again."""
+    data, record = engine.state.dataloader, saved["pass"]
+    if record is None or not isinstance(data, DataLoader) or saved["is_replaced"]:
+        return False
+    data_state = position.data_state(data)
+    if (
+        isinstance(data.dataset, IterableDataset)
+        or data.persistent_workers
+        or data_state.is_readable()
+    ):
+        return False
+    if any(
+        saved["shape"].get(key) != value
+        for key, value in shape_of(data).items()
+        if key != "num_workers"
+    ):
+        return True
+    set_epoch(data, record["epoch"] - 1)
+    replay = Replay(data, data_state, saved, record["offset"] + saved["taken"])
+    replay.check_ended_pass()
+    if isinstance(data, stoker_data.DataLoader) and saved["loader"]:
+        data.seeding.load_state_dict(saved["loader"])
+    data_state.restore(saved["now"], between_passes=True)
+    return replay.differs and saved["shape"]["num_workers"] == data.num_workers
 
 
 def data_change(

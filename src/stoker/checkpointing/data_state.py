@@ -1,98 +1,99 @@
-"""What the next batch depends on, besides its number: RNG state, and the data's `state_dict`s."""
+"""What the next batch depends on, besides its number: RNG state, and the data's own state."""
 
-import random
-import types
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import torch
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from stoker import data as stoker_data
 from stoker import rng
-from stoker.checkpointing.attributes import scalars_of
+from stoker.checkpointing import legacy
 from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.inventory import kinds
+from stoker.checkpointing.inventory.baseline import on_cpu
+from stoker.checkpointing.inventory.run_inventory import RunInventory
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
 from stoker.data.parts import epoch_attributes, named_parts
-from stoker.engine import END, Engine
-from stoker.torch_internals import global_generators
+from stoker.data.seeding import Seeding
+from stoker.engine import END
 
 Snapshot = dict[str, Any]
 
-_DEEPEST, _LONGEST, _MOST_OBJECTS = 7, 32, 500
-_OPAQUE = (str, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor, Engine)
-
 
 class DataState:
-    """That of one loader. Its parts are searched for each time, since a pass may replace them."""
+    """That of the training data. It is walked each time, since a pass may replace its parts."""
 
     def __init__(
-        self, data: Any, named: Mapping[str, rng.Generator], set_by_handlers: Container[str] = ()
+        self, data: Any, inventory: RunInventory, walk: Callable[[Walker | None], Walker]
     ) -> None:
-        """`set_by_handlers` has the paths of the attributes that handlers set between epochs."""
-        self._data, self._named, self._set_by_handlers = data, named, set_by_handlers
+        self._data, self._inventory, self._walk = data, inventory, walk
+        self._latest: Walker | None = None
 
-    def generators(self) -> dict[str, Any]:
-        """Those among the attributes of the loader, its dataset and transforms, by their paths.
+    def generators(self, walker: Walker | None = None) -> dict[str, Any]:
+        """By key. A loader of ours that something else wraps has one, which numbers its passes."""
+        entries = (walker or self._quick_walk()).entries.items()
+        return {key: entry.value for key, entry in entries if entry.kind == "generator"}
 
-        A loader of ours that something else wraps counts as one, since it numbers its passes.
-        """
-        found: dict[str, Any] = {}
-        seen = set(map(id, global_generators()))
-        level = [(f"objects.{name}", generator) for name, generator in self._named.items()]
-        level += named_parts(self._data).items()
-        for _ in range(_DEEPEST):
-            level, below = [], level
-            for path, value in below:
-                if id(value) in seen or len(seen) > _MOST_OBJECTS:
-                    continue
-                seen.add(id(value))
-                if isinstance(value, stoker_data.DataLoader) and value is not self._data:
-                    found[path] = value
-                if not isinstance(value, rng.Generator):
-                    level += ((f"{path}.{key}", item) for key, item in _members(value))
-                elif not isinstance(value, random.SystemRandom):
-                    found[path] = value
-        return found
-
-    def stateful(self) -> dict[str, Any]:
+    def stateful(self, walker: Walker | None = None) -> dict[str, Any]:
         """Not a torchdata loader, which starts a pass if it is asked for its state outside one."""
-        parts = self._parts().items()
-        return {k: p for k, p in parts if is_stateful(p) and not isinstance(p, DataLoader | Module)}
-
-    def generator_states(self) -> dict[str, Any]:
-        ours = stoker_data.DataLoader
+        walker = walker or self._quick_walk()
         return {
-            path: encode(g.seeding.state_dict() if isinstance(g, ours) else rng.generator_state(g))
-            for path, g in self.generators().items()
+            key: entry.value
+            for key, entry in walker.entries.items()
+            if entry.kind in ("object", "opaque")
+            and not isinstance(entry.value, DataLoader | Module)
+            if entry.has_state or (self._is_part(entry.value, walker) and is_stateful(entry.value))
         }
 
-    def set_generator_states(self, states: Mapping[str, Any]) -> None:
-        for path, generator in self.generators().items():
-            if path in states and isinstance(generator, stoker_data.DataLoader):
-                generator.seeding.load_state_dict(states[path])
-            elif path in states:
-                rng.set_generator_state(generator, decode(states[path]))
+    def is_readable(self) -> bool:
+        """Whether the inventory sees into all of it, and into no library's table or frame."""
+        entries = self._quick_walk().entries.values()
+        return all(entry.kind != "opaque" or entry.digest == "weights" for entry in entries)
 
-    def rng_state(self) -> dict[str, Any]:
-        return {"streams": encode(rng.global_rng_state()), "generators": self.generator_states()}
+    def rng_state(self, walker: Walker | None = None) -> dict[str, Any]:
+        generators = {
+            key: encode(g.state_dict() if isinstance(g, Seeding) else rng.generator_state(g))
+            for key, g in self.generators(walker).items()
+        }
+        return {"streams": encode(rng.global_rng_state()), "generators": generators}
 
     def set_rng_state(self, snapshot: Snapshot) -> None:
-        rng.set_global_rng_state(decode(snapshot["streams"]))
-        self.set_generator_states(snapshot["generators"])
+        rng.set_global_rng_state(decode(copied(snapshot["streams"])))
+        for key, generator in self.generators().items():
+            if (state := snapshot["generators"].get(key)) is None:
+                continue
+            if isinstance(generator, Seeding):
+                generator.load_state_dict(state)
+            else:
+                rng.set_generator_state(generator, decode(copied(state)))
 
-    def scalars(self) -> dict[str, Any]:
-        parts = self._parts().items()
-        return {f"{path}:{k}": v for path, part in parts for k, v in scalars_of(part).items()}
+    def states(self, walker: Walker | None = None) -> dict[str, Any]:
+        walker, states = walker or self._quick_walk(), {}
+        for key, part in self.stateful(walker).items():
+            # What merely lies within the data has its attributes saved, which is enough.
+            with suppress(*(() if self._is_part(part, walker) else (Exception,))):
+                states[key] = _state_of(part)
+        return states
 
-    def snapshot(self) -> Snapshot:
-        epochs = {path: epoch_attributes(part) for path, part in self._parts().items()}
-        attributes = {
-            path: v for path, v in self.scalars().items() if path in self._set_by_handlers
+    def snapshot(self, walker: Walker | None = None, is_quick: bool = False) -> Snapshot:
+        walker = self._latest = walker or (self._quick_walk() if is_quick else self._walk(None))
+        return {
+            **self.rng_state(walker),
+            "epochs": {path: epoch_attributes(p) for path, p in named_parts(self._data).items()},
+            "values": on_cpu(self._inventory.data.save(walker)),
+            "states": self.states(walker),
         }
-        states = {path: _state_of(part) for path, part in self.stateful().items()}
-        return {**self.rng_state(), "epochs": epochs, "steered": attributes, "states": states}
+
+    def prepare(self, snapshots: Iterable[Snapshot]) -> None:
+        """Before any of these is restored, and while the data is as the script has made it."""
+        walker, keys = self._walk(None), set[str]()
+        for snapshot in snapshots:
+            keys.update(snapshot.get("values", ()))
+            if "values" not in snapshot:
+                self._rename(snapshot, walker)
+        self._inventory.data.keep_first(walker, keys)
 
     def restore(
         self,
@@ -103,55 +104,61 @@ class DataState:
         only: str = "",
     ) -> None:
         """A state is loaded if it differs, or `again` in any case, into the parts under `only`."""
-        parts = self._parts()
+        parts = named_parts(self._data)
         for path, part in parts.items():
             _set_epoch(part, snapshot["epochs"].get(path, {}))
-        for name, value in snapshot["steered"].items():
-            path, _, key = name.rpartition(":")
-            if path in parts and getattr(parts[path], key, None) != value:
-                setattr(parts[path], key, value)
-        for path, part in self.stateful().items():
-            state = snapshot["states"].get(path, END)
-            if state is END or not path.startswith(only):
+        for name, value in snapshot.get("steered", {}).items():
+            path, _, attribute = name.rpartition(":")
+            if getattr(part := legacy.find(self._data, path), attribute, value) != value:
+                setattr(part, attribute, value)
+        self.restore_values(snapshot, only)
+        has_loaded = False
+        for key, part in self.stateful().items():
+            state = snapshot["states"].get(key, END)
+            if state is END or not key.startswith(only):
                 continue
             if not again and is_same(_state_of(part), state):
                 continue
             part.load_state_dict(decode(copied(state)))
             # A state that says "at the end" leaves some with one empty pass to give. Use it up.
             if between_passes and hasattr(part, "__iter__") and next(iter(part), END) is not END:
-                _set_epoch(part, snapshot["epochs"].get(path, {}))
+                _set_epoch(part, snapshot["epochs"].get(key.lstrip("|"), {}))
                 part.load_state_dict(decode(copied(state)))
+            has_loaded = True
+        if has_loaded and not again:  # A state may say where every later pass is to start.
+            self.restore_values(snapshot, only)
         self.set_rng_state(snapshot)
 
-    def _parts(self) -> dict[str, Any]:
-        parts = named_parts(self._data)
-        inner = [("data.dataset", parts["data.dataset"])] if "data.dataset" in parts else []
-        for path, dataset in inner:  # Through Subset, ConcatDataset and their like.
-            for key, value in getattr(dataset, "__dict__", {}).items():
-                if key == "dataset" and len(inner) < _MOST_OBJECTS:
-                    inner.append((f"{path}.dataset", value))
-                elif key == "datasets" and isinstance(value, list | tuple):
-                    inner += ((f"{path}.datasets.{i}", item) for i, item in enumerate(value))
-        return parts | dict(inner)
+    def restore_values(self, snapshot: Snapshot, only: str = "") -> None:
+        if "values" in snapshot:
+            self._inventory.data.restore(self._walk(None), snapshot["values"], True, only)
+            self._latest = None
+
+    def _quick_walk(self) -> Walker:
+        self._latest = self._walk(self._latest)
+        return self._latest
+
+    def _is_part(self, value: object, walker: Walker) -> bool:
+        return id(value) in walker.entered or issubclass(type(value), kinds.DATA_TYPES)
+
+    def _rename(self, snapshot: Snapshot, walker: Walker) -> None:
+        """A snapshot without an inventory has dotted paths where there are keys now."""
+
+        def key_for(path: str) -> str:
+            if path.startswith("objects."):
+                return path.replace("objects.", "named|", 1)
+            found = legacy.find(self._data, path) if path.startswith("data") else None
+            found = getattr(found, "seeding", found) if isinstance(found, DataLoader) else found
+            return walker.seen.get(id(found), path)
+
+        for group in snapshot.keys() & {"generators", "states"}:
+            snapshot[group] = {key_for(path): state for path, state in snapshot[group].items()}
 
 
-def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    members: Iterable[tuple[Any, Any]]
-    if isinstance(value, list | tuple | dict):
-        if len(value) > _LONGEST:
-            return ()
-        members = value.items() if isinstance(value, dict) else enumerate(value)
-    elif isinstance(value, types.MethodType):
-        members = [("__self__", value.__self__)]
-    else:
-        members = getattr(value, "__dict__", {}).items()
-    return [
-        (key, item)
-        for key, item in members
-        if item is not None
-        and not isinstance(item, _OPAQUE)
-        and key not in ("_iterator", "_kept", "seeding")
-    ]
+def snapshots_in(saved: Mapping[str, Any]) -> list[Snapshot]:
+    """Those of a saved position in the data."""
+    names = ("before_iter", "before_first", "before_mark", "before_latest")
+    return [saved["now"], *(saved["pass"][name] for name in names if name in (saved["pass"] or ()))]
 
 
 def _state_of(part: Any) -> Any:

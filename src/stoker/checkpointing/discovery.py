@@ -1,19 +1,22 @@
 """Finds the extensions and handlers that have state, and pairs them with their saved states."""
 
-import functools
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
+from stoker.checkpointing.inventory.kinds import kind_of
+from stoker.checkpointing.inventory.roots import owner_of
 from stoker.data.parts import parts_of
 from stoker.engine import Engine, Extension
+from stoker.events import CountFilter, Events
 from stoker.messages import describe, name_of
-from stoker.rng import Generator
 from stoker.torch_internals import layer_versions
+
+_KEYS_OF_STATES = frozenset(["param_groups", "last_epoch", "_growth_tracker"])
+"""Those that show a dict to be the `state_dict` of an optimizer, a scheduler or a scaler."""
 
 
 class StatefulEntry(NamedTuple):
@@ -37,17 +40,19 @@ def checked_objects(objects: Any) -> dict[str, Any]:
     for name, holder in objects.items():
         if not isinstance(name, str):
             raise TypeError(f"Checkpoint takes names that are strings, not {describe(name)}.")
-        if isinstance(holder, type) or not (
-            is_stateful(holder) or isinstance(holder, Tensor | Generator | DataLoader)
-        ):
-            fix = "Keep plain values in engine.state, which is saved."
-            if isinstance(holder, Mapping | type) or callable(holder):
-                fix = f"Pass the object itself, not its state_dict(): {example}."
-            if isinstance(holder, list | tuple):
-                fix = "Give each of its members a name."
+        kind = kind_of(type(holder))
+        is_state = layer_versions(holder) is not None or (
+            type(holder) is dict and not _KEYS_OF_STATES.isdisjoint(holder)
+        )
+        if kind == "code" or is_state:
             raise TypeError(
                 f"{name!r} is {describe(holder)}, which has no state_dict and load_state_dict. "
-                + fix
+                f"Pass the object itself, not its state_dict(): {example}."
+            )
+        if kind in ("atom", "skipped"):
+            raise TypeError(
+                f"{name!r} is {describe(holder)}, which has no state_dict, and cannot be restored "
+                "in place. Keep such values in engine.state, which is saved."
             )
     return dict(objects)
 
@@ -59,7 +64,7 @@ def find_stateful(engine: Engine, named: Mapping[str, Any]) -> list[StatefulEntr
     known.update(id(part) for module in modules for part in module.modules())
     entries = sorted(engine.dispatcher.entries(), key=lambda entry: entry.serial)
     found = []
-    for holder in (*engine.extensions, *(_owner(entry.handler) for entry in entries)):
+    for holder in (*engine.extensions, *(owner_of(entry.handler) for entry in entries)):
         # By its class, since a mock has every attribute.
         has_state = is_stateful(type(holder)) and not isinstance(holder, Engine | DataLoader)
         if has_state and id(holder) not in known:
@@ -97,10 +102,47 @@ def plain_handlers(engine: Engine) -> dict[int, str]:
     return names
 
 
-def _owner(handler: Any) -> Any:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    return getattr(handler, "__self__", handler)
+def check_handlers(engine: Engine) -> None:
+    """Refuse a search for a rate. It would be saved as the run, or would resume and spoil it."""
+    for entry in engine.dispatcher.entries():
+        if hasattr(type(owner := owner_of(entry.handler)), "lr_suggestion"):
+            raise RuntimeError(
+                f"{type(owner).__name__} is attached to an engine that has a Checkpoint, so its "
+                "search would be saved as the run. Give it an engine of its own, without "
+                "extensions: find_lr = Engine(step), and then finder.attach(find_lr, ...)."
+            )
+
+
+def start_may_modify(engine: Engine) -> bool:
+    """Whether STARTED has handlers that may change the saved objects on a resume."""
+    return any(
+        entry.owner is None
+        or (
+            entry.owner.runs_on_resume
+            if entry.handler is entry.owner
+            else entry.owner.modifies_objects
+        )
+        for entry in engine.dispatcher.entries(Events.STARTED)
+    )
+
+
+def steps_due(engine: Engine, holder: object) -> int:
+    """How often an extension, or a method of this object, would have been called by now."""
+    state, count = engine.state, 0
+    ended = state.epoch - engine.loop.state.in_epoch
+    for entry in engine.dispatcher.entries():
+        if owner_of(entry.handler) is holder and entry.event != Events.STARTED:
+            is_epoch = entry.event in (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
+            last = ended if entry.event == Events.EPOCH_COMPLETED else state.epoch
+            if is_epoch and entry.unit not in (None, "epoch"):  # The last iteration's part.
+                continue
+            if isinstance(entry.filter, CountFilter):
+                due = entry.filter.next_due(0)
+                while due <= (last if is_epoch else state.iteration):
+                    count, due = count + 1, entry.filter.next_due(int(due))
+            elif entry.filter is None:
+                count += last if is_epoch else state.iteration
+    return count
 
 
 def _state_key(holder: Any) -> str:

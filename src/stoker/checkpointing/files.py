@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import xxhash
 
-from stoker.checkpointing import sharded
+from stoker.checkpointing import mapped, sharded
+from stoker.checkpointing.run_files import RunFiles
 from stoker.distributed.coordinator import Coordinator
 from stoker.storage import checkpoints, manifest
 
@@ -25,10 +26,15 @@ class Contents(NamedTuple):
     summary: dict[str, Any]
     files: dict[str, Any]
     sharded: dict[str, Any]
+    run_files: Mapping[str, Path] = {}
 
 
 def add(
-    path: Path, contents: Contents, coordinator: Coordinator, abandoned: threading.Event
+    path: Path,
+    contents: Contents,
+    coordinator: Coordinator,
+    copies: RunFiles,
+    abandoned: threading.Event,
 ) -> None:
     """The checkpoint takes its name only when all ranks have written, synced and checked theirs."""
     folder, is_first = path.parent, coordinator.rank == 0
@@ -50,7 +56,10 @@ def add(
 
     def commit() -> None:
         if is_first:
-            manifest.write_manifest(partial, contents.summary, files)
+            summary = contents.summary | {
+                "run_files": copies.add(contents.run_files, partial, path)
+            }
+            manifest.write_manifest(partial, summary, files)
             partial.rename(path)
             manifest.sync_folder(folder)
             manifest.sync_folder(folder.parent)
@@ -98,10 +107,11 @@ def _write_part(
     return entry
 
 
-def read_part(path: Path) -> dict[str, Any]:
+def read_part(path: Path, is_mapped: bool = False) -> dict[str, Any]:
+    """Copy whatever is kept of a mapped file, since it is deleted later."""
+    location = mapped.mark if is_mapped else "cpu"
     try:
-        # Not mapped: an optimizer would keep the tensors, and the file is deleted later.
-        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=False)
+        content: dict[str, Any] = torch.load(path, location, weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError as error:
         raise RuntimeError(
             f"{path} holds something that cannot be loaded without running code. If the script "

@@ -1,22 +1,22 @@
 """Opens a checkpoint without an engine."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from stoker.checkpointing import sharded
 from stoker.checkpointing.files import read_part
+from stoker.checkpointing.inventory.records import as_plain_data
 from stoker.checkpointing.serialization import decode
 from stoker.messages import describe
-from stoker.storage.checkpoints import FOLDER, OBJECTS, newest_whole
+from stoker.storage.checkpoints import OBJECTS, open_any, rank_file
 from stoker.storage.folder import local_path
-from stoker.storage.manifest import MANIFEST, Damaged, check
 
 
 def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:
     """The state dicts of the objects that `Checkpoint` was given, by name, on the CPU.
 
     `out` is a run's folder, for its newest whole checkpoint, or the folder of one checkpoint.
+    A named list or dict comes back as one, and a plain object as a dict of its attributes.
     The run may be going on. Loading runs no code from the files::
 
         model.load_state_dict(load_checkpoint("runs/digits")["model"])
@@ -30,26 +30,17 @@ def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:
             "or open a file of weights with torch.load."
         )
     while True:
-        path = _whole_one(out)
+        path = open_any(out, "load_checkpoint", str(out)).path
         try:
-            states: dict[str, Any] = read_part(path / OBJECTS)["objects"]
-            states = sharded.put_back(states, path, {})
+            content = read_part(path / OBJECTS)
+            states: dict[str, Any] = sharded.put_back(content["objects"], path, {})
+            plain = content.get("plain", ())
+            records = read_part(path / rank_file(0), True)["inventory"]["records"] if plain else {}
         except FileNotFoundError:  # A live run has just replaced it.
             continue
-        return {name: decode(state, devices=False) for name, state in states.items()}
-
-
-def _whole_one(out: Path) -> Path:
-    if (out / MANIFEST).exists() and (out / OBJECTS).exists():
-        try:
-            check(out)
-        except Damaged as damage:
-            raise RuntimeError(f"the checkpoint {out} is damaged: {damage}.") from None
-        return out
-    found = newest_whole(out / FOLDER) or newest_whole(out)
-    if found is None:
-        raise FileNotFoundError(
-            f"{out} {'has no checkpoint' if out.exists() else 'does not exist'}. Name the folder "
-            "that was given as Engine(step, out=...), with a Checkpoint attached."
-        )
-    return found.path
+        return {
+            name: as_plain_data(f"named|{name}", records)
+            if name in plain
+            else decode(state, devices=False)
+            for name, state in states.items()
+        }

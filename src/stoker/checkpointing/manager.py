@@ -1,51 +1,91 @@
 """`Checkpoint`'s hook into the run: locks its folder, resumes it, and decides when to save."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from stoker.checkpointing.attributes import StateAttributes
-from stoker.checkpointing.discovery import plain_handlers
+from stoker.checkpointing.discovery import check_handlers, plain_handlers
 from stoker.checkpointing.files import Contents
+from stoker.checkpointing.inventory.findings import Finding
+from stoker.checkpointing.inventory.run_inventory import RunInventory
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Status
 from stoker.checkpointing.resume import Resume
-from stoker.checkpointing.run_state import RunState
+from stoker.checkpointing.run_state import RunState, Script
+from stoker.checkpointing.settings import AllowChanges
 from stoker.checkpointing.signals import Signals
+from stoker.checkpointing.source import Source, own_source, parent_source
 from stoker.checkpointing.writer import Writer
 from stoker.engine import Engine, RunHook, StopRequest
-from stoker.events import Events
-from stoker.messages import say
+from stoker.events import CountFilter, EventEnum, Events
+from stoker.messages import say, warn
+from stoker.reporting.reports import reporting_to
+from stoker.rng import fork_rng
 from stoker.storage import checkpoints
+from stoker.storage.config import with_added, without_passwords
+from stoker.storage.record import read_record, write_record
+
+
+class CheckpointEvents(EventEnum):
+    RESUMED = "resumed"
+    SAVED = "saved"
+
+
+class Options(NamedTuple):
+    """`Checkpoint`'s arguments, once they are checked."""
+
+    keep: int | None
+    background: bool
+    start_from: str | Path | None  # A string is a URL.
+    allow_changes: AllowChanges
+    ignore: Sequence[str]
 
 
 class CheckpointManager(RunHook):
     """With several ranks, each has one, and the loop calls them all at the same points."""
 
-    def __init__(self, objects: Mapping[str, Any], keep: int | None, background: bool) -> None:
-        self._objects, self._attributes = SavedObjects(objects), StateAttributes()
-        self._writer = Writer(keep, background)
+    def __init__(self, objects: Mapping[str, Any], options: Options) -> None:
+        # Handlers of its own events run as often as the run is killed, so they cannot be exact.
+        inventory = RunInventory(objects, options.ignore, CheckpointEvents)
+        self.script, self.options = Script(SavedObjects(objects), inventory), options
+        self.lost: list[Finding] = []
+        """What the latest resume could not restore."""
+        self._writer = Writer(options.keep, options.background)
         self._newest: str | None = None  # As this process last saw the folder.
         self._is_in_memory = False  # The objects are those of `_newest`, a finished run.
         self._resume: Resume | None = None
         self._unwritten: Contents | None = None
+        self._permanent_at: int | None = None  # The iteration whose checkpoint is to stay.
+
+    def attach(self, engine: Engine) -> None:
+        engine.files.claim(checkpoints.FOLDER, engine.dispatcher.attaching)
+        engine.register_events(*CheckpointEvents)
+        engine.dispatcher.handlers_of(CheckpointEvents.SAVED).has_value = True
+
+    def keep_next(self, engine: Engine) -> None:
+        """Ask for a save that no run will prune."""
+        self._permanent_at = engine.state.iteration
+        engine.control.request("save")
 
     @contextmanager
     def enclose(self, engine: Engine) -> Iterator[None]:
         signals = self._signals = Signals(functools.partial(engine.control.request, "suspend"))
         self._is_saved = False
         try:
-            with _locked(engine), ExitStack() as stack:
+            with _locked(engine), ExitStack() as self._stack:
                 self._look_at_folder(engine)
                 self._earlier_data: object = engine.state.dataloader
-                stack.enter_context(signals.caught())
-                self._watcher = stack.enter_context(OptimizerWatcher(engine, self._objects))
-                stack.callback(self._clean_up, engine)
+                self._stack.enter_context(signals.caught())
+                self._watcher = OptimizerWatcher(engine, self.script.objects)
+                self._stack.enter_context(self._watcher)
+                self._stack.callback(self._clean_up, engine)
                 yield
         except StopRequest:
             if not self._signal(engine):
@@ -60,23 +100,30 @@ class CheckpointManager(RunHook):
             signals.exit(signal)
 
     def has_saved_run(self, engine: Engine) -> bool:
-        return self._newest is not None
+        return self._newest is not None or self.options.start_from is not None
 
     def restore(self, engine: Engine, data: object) -> bool:
-        self._run = RunState(engine, self._objects, self._attributes, data)
-        self._objects.note_settings(engine)
-        self._attributes.note_settings(engine.state)
+        check_handlers(engine)
+        walks = self.script.begin(engine)
+        until_save = functools.partial(self._until_save, weakref.proxy(engine))
+        self._run = RunState(engine, self.script, data, until_save)
         self._saved_at: tuple[int, bool] | None = None
+        self._permanent_at = None
         was_in_memory, self._is_in_memory = self._is_in_memory, False
-        if self._newest is None:
+        if not self.has_saved_run(engine):
             return True
         self._signals.has_nothing_to_save = True
-        resume = Resume(engine, self._run, self._newest if was_in_memory else None)
+        source = self._source(engine)
+        in_memory = self._newest if was_in_memory else None
+        resume = Resume(self._run, source, self.options.allow_changes, in_memory)
         resume.has_new_data = data is not self._earlier_data
-        goes_on = resume.load(engine)
-        self._newest = resume.newest
+        goes_on = resume.load(engine, walks)
+        self._newest = None if source.parent else source.newest.path.name
         self._resume = resume if goes_on else None
         self._is_in_memory = not goes_on and not resume.is_past_limit
+        if not goes_on:
+            self.script.end_stage()
+            _record_finished_run(engine, source)
         return goes_on
 
     def after_started(self, engine: Engine) -> None:
@@ -85,35 +132,74 @@ class CheckpointManager(RunHook):
         if resume:
             resume.after_started(engine)
         self._run.handlers = plain_handlers(engine)
-        self._attributes.note_start(engine.state)
-        self._run.data_position.note_epoch_end()
         if resume:
             resume.repeat_removals(engine)
-        self._signals.has_nothing_to_save = False
+        walks = self.script.note_started(engine)
+        if resume:
+            resume.check(walks)
+            self.lost = resume.lost
+        self._signals.has_nothing_to_save, self._run.has_begun = False, True
+
+    def after_resume(self, engine: Engine) -> None:
+        _fire(engine, CheckpointEvents.RESUMED)
 
     def safe_point(self, engine: Engine, save: bool) -> bool:
         if self._writer.error is not None:
             self._writer.wait()
+        if self._run.coordinator.size == 1:  # Each rank's thread ends at another iteration.
+            self._announce_saves(engine)
         position = (engine.state.iteration, engine.loop.state.in_epoch)
-        if not engine.loop.state.in_epoch:
-            self._run.data_position.note_epoch_end()
         is_ending = engine.loop.is_ending()
         if is_ending and not engine.should_interrupt and not _has_work_at_end(engine):
             # The last save follows at once. This one is written only if that never comes.
             self._unwritten = self._collect(engine, "running")
             return False
         if (save or is_ending) and self._saved_at != position:
-            waits = "suspend" in engine.control.requests
-            self._write(engine, self._collect(engine, "running"), waits)
+            self._save(engine, "running", waits="suspend" in engine.control.requests)
             self._saved_at, self._is_saved = position, True
         return self._saved_at == position
 
     def finish(self, engine: Engine, stopped_early: bool) -> None:
         self._unwritten = None
         if engine.state.iteration or self._run.coordinator.size > 1:
-            contents = self._collect(engine, "stopped" if stopped_early else "completed")
-            self._write(engine, contents, waits=True)
+            self._save(engine, "stopped" if stopped_early else "completed", waits=True)
             self._is_in_memory = self._is_saved = True
+        self.script.end_stage()
+        self._run.has_begun = False
+
+    def wait(self, engine: Engine) -> None:
+        """Until a save in the background is whole."""
+        self._writer.wait()
+        self._announce_saves(engine)
+
+    def _source(self, engine: Engine) -> Source:
+        start_from = self.options.start_from
+        if self._newest is None:
+            assert start_from is not None
+            return parent_source(engine, start_from, self._stack)
+        source = own_source(engine)
+        parent = (source.record or {}).get("parent") or {}
+        if start_from is not None and parent.get("path") != without_passwords(str(start_from)):
+            began = f"branched from {parent['path']}" if parent else "is no branch"
+            warn(
+                f"start_from= is not used: {engine.out} has checkpoints of its own, from a run "
+                f"that {began}. For a new branch, choose another out=."
+            )
+        return source
+
+    def _until_save(self, engine: Engine) -> float:
+        """The iterations before the next one that a trigger saves, as far as can be told."""
+        entries = engine.dispatcher.entries(Events.ITERATION_COMPLETED)
+        filters = [e.filter for e in entries if e.owner and e.owner.run_hook is self]
+        done = engine.state.iteration
+        due = [f.next_due(done) if isinstance(f, CountFilter) else done + 1 for f in filters]
+        length = engine.state.epoch_length or math.inf
+        left = (length - engine.loop.state.epoch_iteration) or length
+        return min([*due, done + left]) - done - 1
+
+    def _announce_saves(self, engine: Engine) -> None:
+        while self._writer.committed:
+            _fire(engine, CheckpointEvents.SAVED, self._writer.committed.pop(0))
 
     def _signal(self, engine: Engine) -> int | None:
         """The signal that this process has had, or that another rank has passed on."""
@@ -141,24 +227,41 @@ class CheckpointManager(RunHook):
             if unwritten and not self._signals.is_urgent:
                 self._write(engine, unwritten, waits=True)
             self._writer.close(abandon=self._signals.is_urgent)
+            self._announce_saves(engine)
         except StopRequest:  # The second Ctrl-C came while it waited.
             self._writer.close(abandon=True)
             raise
         finally:
             del self._watcher, self._earlier_data
-            self._attributes.note_end(engine.state)
             if not engine.extensions.are_running:
                 engine.loop.fetcher.make_iterator = None
+                has_broken_off = "_run" in vars(self) and self._run.has_begun
                 vars(self).pop("_run", None)
+                if has_broken_off and not self._signals.is_urgent:
+                    with suppress(Exception):  # It must not hide the error that ended the run.
+                        self.script.note_error(engine)
 
     def _collect(self, engine: Engine, status: Status) -> Contents:
-        return self._run.collect(engine, status, self._watcher.spent())
+        contents = self._run.collect(engine, status, self._watcher)
+        is_permanent = self.options.keep is None or self._permanent_at == engine.state.iteration
+        return contents._replace(summary=contents.summary | {"permanent": is_permanent})
+
+    def _save(self, engine: Engine, status: Status, waits: bool) -> None:
+        self.wait(engine)  # So that SAVED has fired before its checkpoint can be pruned.
+        self._write(engine, self._collect(engine, status), waits)
+        if waits or not self.options.background:
+            self._announce_saves(engine)
 
     def _write(self, engine: Engine, contents: Contents, waits: bool) -> None:
-        # A request brings the loop to a safe point, where the writer's error is raised.
-        on_failure = None if waits else functools.partial(engine.control.request, "save")
-        self._newest = self._writer.write(
-            _folder(engine), contents, self._run.coordinator, on_failure
+        control, writer, coordinator = engine.control, self._writer, self._run.coordinator
+
+        def on_end() -> None:
+            """A request brings the loop to a safe point, where the writer's error is raised."""
+            if writer.error is not None or coordinator.size == 1:
+                control.request("save" if writer.error is not None else "safe_point")
+
+        self._newest = writer.write(
+            _folder(engine), contents, coordinator, None if waits else on_end
         )
 
     def _exit_message(self, engine: Engine) -> str:
@@ -197,6 +300,28 @@ def _locked(engine: Engine) -> Iterator[None]:
         coordinator.run_on_all("the folder's lock", take)
         coordinator.run_on_all("the folder's lock", look)
         yield
+
+
+def _fire(engine: Engine, event: CheckpointEvents, *value: object) -> None:
+    """Its handlers leave no trace in the RNG state or the log, which a kill would then change."""
+    handlers, last = engine.dispatcher.handlers_of(event), engine.last_event_name
+    if handlers.entries:
+        with fork_rng(), reporting_to(None):
+            engine.dispatcher.fire(engine, handlers, *value)
+        engine.last_event_name = last
+
+
+def _record_finished_run(engine: Engine, source: Source) -> None:
+    """Nothing is trained, so only keys that the config has gained are new, or a lost record."""
+    record, status = engine.run_record, source.newest.manifest["status"]
+    if source.record and source.record["config"] is not None:
+        record.config = with_added(source.record["config"], record.config or {})
+    if status == "running" or not engine.files.is_writer or not (source.record or record.config):
+        return
+    record.status = "stopped" if status == "stopped" else "finished"
+    found = read_record(engine.files.root) or {}
+    if any(found.get(key) != getattr(record, key) for key in ("id", "config", "status")):
+        write_record(engine.files, record)
 
 
 def _folder(engine: Engine) -> Path:

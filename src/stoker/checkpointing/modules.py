@@ -1,25 +1,27 @@
-"""Saves a module's weights, modes and plain attributes, under names that no wrapper changes."""
+"""Saves a module's weights and modes, under names that no wrapper changes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from stoker import torch_internals as internals
-from stoker.checkpointing.adapters import Adapter, FindParameters, Parameters
-from stoker.checkpointing.attributes import scalars_of
-from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
+from stoker.checkpointing import mapped
+from stoker.checkpointing.adapters import Adapter, Loading, Parameters
+from stoker.checkpointing.serialization import copied, decode, encode, encode_named
 from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import held_gradients, set_held_gradients, sharded_modules
 from stoker.messages import warn
 
 
 class ModuleAdapter(Adapter):
-    is_large = copies_on_load = True
+    is_large = True
 
     def __init__(self, holder: Module, label: str = "") -> None:
         super().__init__(holder, label)
@@ -29,39 +31,55 @@ class ModuleAdapter(Adapter):
     def parameters(self) -> dict[str, Tensor]:
         return {self._bare(name): parameter for name, parameter in self.holder.named_parameters()}
 
-    def attributes(self) -> dict[str, Any]:
-        """Numbers and strings, and the sums of torchmetrics objects."""
+    def shapes(self) -> dict[str, Any]:
+        """None for the weights of a lazy layer, which take any."""
         return {
-            f"{path}:{key}": value
+            f"{path}.{name}".lstrip("."): None if is_lazy(weight) else tuple(weight.shape)
             for path, module in self._modules
-            if not _wrapped_child(module)
-            for key, value in (scalars_of(module) | internals.metric_state(module)).items()
-            if key != "training"
+            for name, weight in internals.module_parts(module).weights.items()
         }
+
+    def other_layers(self, first: Mapping[str, Any]) -> list[str]:
+        """The weights that the script's module lacks or has otherwise, apart from mere buffers."""
+        now, buffers = self.shapes(), self._buffers()
+        names = (
+            name for name in {**first, **now} if first.get(name, 0) not in (None, now.get(name, 0))
+        )
+        others = [name for name in names if name not in buffers or name not in first]
+        has_other_parameter = any(name not in buffers for name in others)
+        return others if has_other_parameter else []
 
     def state(self) -> Any:
         return encode_named(self.label, bare_state(self.holder), devices=False)
 
     def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
-        changed = {
-            name: value
-            for name, value in self.attributes().items()
-            if isinstance(value, Tensor | list) or not is_same(value, first.get(name))
-        }
         held = encode(held_gradients(sharded_modules([self.holder])), devices=False)
         modes = {path: module.training for path, module in self._modules}
-        return {"modes": modes, "held": held, "loose": encode(changed)}
+        now, buffers = self.shapes(), self._buffers()
+        resized = [
+            name for name in buffers if first and first.get(name, 0) not in (None, now.get(name, 0))
+        ]
+        others = self.other_layers(first) if first else []
+        return {"modes": modes, "held": held, "resized": resized, "other_layers": others}
 
-    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
         # Before the weights, since some layers fold weights together in eval mode.
         set_modes({m: extras.get("modes", {}).get(path, m.training) for path, m in self._modules})
-        by_path = dict(self._modules)  # A wrapper has the path of the module inside, which wins.
-        for name, value in decode(copied(extras.get("loose", {}))).items():
-            path, _, key = name.rpartition(":")
-            if path in by_path:
-                setattr(by_path[path], key, value)
+        modules = dict(self._modules)  # A wrapper has the path of the module inside, which wins.
+        for name in extras.get("resized", ()):  # Buffers, such as a queue that the run has grown.
+            path, _, key = name.rpartition(".")
+            if path in modules and not extras["other_layers"]:
+                _resize_buffer(modules[path], key, state.get(name))
         self._load_weights(decode(state))
         set_held_gradients(sharded_modules([self.holder]), extras.get("held", {}))
+
+    def _buffers(self) -> set[str]:
+        """Those that are None too."""
+        return {
+            f"{path}.{name}".lstrip(".")
+            for path, module in self._modules
+            for name in internals.buffers_of(module)
+        }
 
     def _load_weights(self, state: Mapping[str, Any]) -> None:
         bare, present = self._bare, self.holder.state_dict(keep_vars=True)
@@ -73,7 +91,21 @@ class ModuleAdapter(Adapter):
         saved = internals.layer_versions(state) or {}
         paths = (path for path, _ in self.holder.named_modules(remove_duplicate=False))
         versions = {path: saved[bare(path)] for path in paths if bare(path) in saved}
-        self.holder.load_state_dict(internals.with_layer_versions(renamed, versions))
+        # What is no weight, such as a layer's extra state, may be kept as it is given.
+        weights = {
+            *dict(self.holder.named_parameters(remove_duplicate=False)),
+            *dict(self.holder.named_buffers(remove_duplicate=False)),
+        }
+        renamed.update({name: copied(v) for name, v in renamed.items() if name not in weights})
+        with ExitStack() as hooks:
+            for path, layer in self.holder.named_modules():
+                own = [
+                    renamed.get(f"{path}.{name}".lstrip("."))
+                    for name in internals.module_parts(layer).weights
+                ]
+                if own and not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_load_state_dict_post_hook(_releasing(own)))
+            self.holder.load_state_dict(internals.with_layer_versions(renamed, versions))
         for name, value in renamed.items():
             now = present.get(name)
             if isinstance(value, Tensor) and isinstance(now, Tensor) and now.dtype != value.dtype:
@@ -125,10 +157,32 @@ def load_gradients(parameters: Mapping[str, Tensor], saved: Mapping[str, Any]) -
     for name, parameter in parameters.items():
         if name in saved and not is_lazy(parameter):
             parameter.requires_grad, gradient = saved[name]
-            if gradient is not None:
+            if gradient is None:
+                parameter.grad = None
+                continue
+            gradient, present = shard_like(gradient, parameter), parameter.grad
+            if present is not None and present.layout == gradient.layout == torch.strided:
+                mapped.copy_into(present, gradient)  # A captured CUDA graph holds its address.
+            else:
                 dtype = parameter.grad_dtype or gradient.dtype
-                gradient = shard_like(gradient, parameter).to(parameter.device, dtype, copy=True)
-            parameter.grad = gradient
+                parameter.grad = mapped.clone(gradient).to(parameter.device, dtype)
+
+
+def _releasing(tensors: list[Any]) -> Callable[[Module, Any], None]:
+    def release(layer: Module, problems: Any) -> None:
+        for tensor in tensors:
+            mapped.release(tensor)
+
+    return release
+
+
+def _resize_buffer(module: Module, name: str, saved: Tensor | None) -> None:
+    buffers = internals.buffers_of(module)
+    present = buffers.get(name)
+    if saved is None or present is None or present.shape != saved.shape:
+        like = present if present is not None else next(module.parameters(), saved)
+        device = like.device if like is not None else None
+        buffers[name] = None if saved is None else torch.empty_like(saved, device=device)
 
 
 def _wrapped_child(module: Module) -> str | None:

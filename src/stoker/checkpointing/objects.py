@@ -1,19 +1,26 @@
-"""Saves and loads the named objects, the extensions, and the handlers that have state."""
+"""Saves and loads what has a `state_dict`: named objects, extensions, handlers and their parts."""
 
+import functools
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.checkpointing import adapters
+from stoker.checkpointing.checksum import is_dense
 from stoker.checkpointing.discovery import find_stateful, is_stateful, pair
+from stoker.checkpointing.inventory.entry import Entry
+from stoker.checkpointing.inventory.findings import REDO
 from stoker.checkpointing.modules import ModuleAdapter, load_gradients, save_gradients
 from stoker.checkpointing.optimizers import OptimizerAdapter, settings_of
-from stoker.checkpointing.serialization import copied, encode, is_same
+from stoker.checkpointing.serialization import encode, is_same, leaves
+from stoker.distributed import world_size
 from stoker.distributed.fsdp import reshard
 from stoker.engine import Engine, Extension
 from stoker.messages import warn
@@ -24,14 +31,17 @@ _ADAPTERS: dict[Any, type[adapters.Adapter]] = {
     Optimizer: OptimizerAdapter,
     Tensor: adapters.TensorAdapter,
     Generator: adapters.GeneratorAdapter,
-    Extension: adapters.ExtensionAdapter,
+    Extension: adapters.Adapter,
 }
 
 
-def adapter_for(holder: Any, label: str = "") -> adapters.Adapter:
+def adapter_for(holder: Any, label: str = "", is_named: bool = True) -> adapters.Adapter:
     fitting = (adapter for kind, adapter in _ADAPTERS.items() if isinstance(holder, kind))
-    other = adapters.Adapter if is_stateful(holder) else adapters.LoaderAdapter
-    return next(fitting, other)(holder, label)
+    other = adapters.Adapter if is_named else adapters.UnnamedAdapter
+    return next(
+        fitting,
+        other if is_stateful(type(holder)) or is_stateful(holder) else adapters.PlainAdapter,
+    )(holder, label)
 
 
 class Match(NamedTuple):
@@ -42,39 +52,75 @@ class Match(NamedTuple):
     extras: dict[str, Any]
 
 
+class Matches(NamedTuple):
+    found: list[Match]
+    gained: list[adapters.Adapter]  # The script's, which the checkpoint lacks.
+    lost: list[str]  # The labels of the reverse.
+    files: dict[str, str]  # The name that each saved file of an extension has now.
+
+
+class Start(NamedTuple):
+    """An object as the script has made it."""
+
+    holder: Any  # So that its id stays its own.
+    settings: dict[str, Any]
+    shapes: dict[str, Any]
+    trainable: dict[str, bool]
+    stages: list[int]  # An optimizer's number of groups when each call of `run` ended.
+
+
 class SavedObjects:
     def __init__(self, named: Mapping[str, Any]) -> None:
         self._named = named
-        # Both by an object's id, as the run began with them.
-        self._attributes: dict[int, dict[str, Any]] = {}
-        self._settings: dict[int, dict[str, Any]] = {}
+        self._unnamed: dict[str, tuple[str, Any]] = {}
+        """What the inventory has found, by its key there, with its path."""
+        self.starts: dict[int, Start] = {}  # By the object's id.
+        self.settings: dict[int, dict[str, Any]] = {}
+        """Those that the run goes by. They are a checkpoint's, if the script's did not apply."""
+        self._shapes: dict[int, dict[str, Any]] = {}  # After STARTED, or the latest warning.
 
     def named(self, engine: Engine) -> dict[str, Any]:
         """Without the engine and its data, which users name by habit. They are saved anyway."""
         data = engine.state.dataloader
         return {name: it for name, it in self._named.items() if it is not engine and it is not data}
 
-    def holders(self, engine: Engine) -> list[Any]:
+    def declared(self, engine: Engine) -> list[Any]:
+        """The named objects, the extensions, and the handlers that have state."""
         named = self.named(engine)
         return [*named.values(), *(entry.holder for entry in find_stateful(engine, named))]
 
-    def of_type(self, kind: Any) -> dict[str, Any]:
-        return {name: holder for name, holder in self._named.items() if isinstance(holder, kind)}
+    def holders(self, engine: Engine) -> list[Any]:
+        return [*self.declared(engine), *(holder for _, holder in self._unnamed.values())]
+
+    def set_unnamed(self, entries: Mapping[str, Entry]) -> None:
+        self._unnamed = {key: (entry.path, entry.value) for key, entry in entries.items()}
 
     def parameters(self) -> dict[str, Tensor]:
-        """Those of the named objects, each once."""
-        reshard(self.of_type(Module).values())
+        """Those of the named and the unnamed objects, each once."""
+        holders = [*sorted(self._named.items()), *self._unnamed.values()]
+        reshard(holder for _, holder in holders if isinstance(holder, Module))
         found: dict[int, tuple[str, Tensor]] = {}
-        for name, holder in sorted(self._named.items()):
+        for name, holder in holders:
             for path, parameter in adapter_for(holder).parameters().items():
                 found.setdefault(id(parameter), (f"{name}.{path}" if path else name, parameter))
         return dict(found.values())
 
-    def note_settings(self, engine: Engine) -> None:
+    def note_starts(self, engine: Engine) -> None:
         for holder in self.holders(engine):
-            if id(holder) not in self._settings:
-                self._settings[id(holder)] = settings_of(holder)
-                self._attributes[id(holder)] = adapter_for(holder).attributes()
+            # Not Checkpoint itself, which would then hold itself.
+            if id(holder) not in self.starts and not getattr(holder, "run_hook", None):
+                adapter, settings = adapter_for(holder), settings_of(holder)
+                trainable = {name: p.requires_grad for name, p in adapter.parameters().items()}
+                self.starts[id(holder)] = Start(holder, settings, adapter.shapes(), trainable, [])
+                self.settings[id(holder)] = settings
+
+    def note_shapes(self, engine: Engine) -> None:
+        self._shapes = {id(each): adapter_for(each).shapes() for each in self.holders(engine)}
+
+    def note_stage_end(self) -> None:
+        for start in self.starts.values():
+            if isinstance(start.holder, Optimizer):
+                start.stages.append(len(start.holder.param_groups))
 
     def save(
         self, engine: Engine, parameters: adapters.Parameters, spent: Container[int]
@@ -82,30 +128,44 @@ class SavedObjects:
         """The part for the file that all ranks share, and the part for this rank's file."""
         named, handlers = self.named(engine), []
 
-        def save_one(holder: Any, label: str) -> tuple[Any, dict[str, Any]]:
-            adapter, first = adapter_for(holder, label), self._attributes.get(id(holder), {})
-            extras = adapter.extras(parameters, first)
-            extras["gradients"] = encode(save_gradients(adapter.parameters(), spent), devices=False)
-            return adapter.state(), extras | {"settings": self._settings.get(id(holder), {})}
+        def save_one(adapter: adapters.Adapter) -> tuple[Any, dict[str, Any]]:
+            start = self.starts.get(id(adapter.holder), Start(None, {}, {}, {}, []))
+            extras = adapter.extras(parameters, start.shapes) | {
+                "gradients": encode(save_gradients(adapter.parameters(), spent), devices=False),
+                "settings": self.settings.get(id(adapter.holder), {}),
+                "frozen_at_start": [name for name, is_on in start.trainable.items() if not is_on],
+                "stages": list(start.stages),
+            }
+            self._check_shapes(adapter)
+            return adapter.state(), extras
 
         shared: dict[str, list[Any]] = {}
         for label, files, holder in find_stateful(engine, named):
-            state, extras = save_one(holder, label)
+            state, extras = save_one(adapter_for(holder, label, is_named=False))
             record = {"label": label, "files": files, "state": state, "extras": extras}
             if isinstance(holder, Extension) and holder.state_is_shared:
                 shared.setdefault(label, []).append(record.pop("state"))
                 record["shared"] = len(shared[label]) - 1
             handlers.append(record)
-        saved = {name: save_one(holder, repr(name)) for name, holder in named.items()}
-        for_all = {"objects": {name: state for name, (state, _) in saved.items()}, "shared": shared}
-        own = {
-            "extras": {name: extras for name, (_, extras) in saved.items()},
-            "handlers": handlers,
+        for_all: dict[str, Any] = {"shared": shared}
+        own: dict[str, Any] = {"handlers": handlers}
+        groups = {
+            ("objects", "extras"): {n: adapter_for(it, repr(n)) for n, it in named.items()},
+            ("unnamed", "unnamed_extras"): dict(self._unnamed_adapters()),
         }
-        return for_all, own
+        for (states_key, extras_key), group in groups.items():
+            saved = {name: save_one(adapter) for name, adapter in group.items()}
+            for_all[states_key] = {name: state for name, (state, _) in saved.items()}
+            own[extras_key] = {name: extras for name, (_, extras) in saved.items()}
+        in_handlers = TensorAddresses([shared, handlers])
+        for key, state in for_all["unnamed"].items():  # An extension may save its module itself.
+            if (addresses := TensorAddresses(state).all) and addresses <= in_handlers.all:
+                for_all["unnamed"][key] = None
+        plain = [n for n, it in named.items() if type(adapter_for(it)) is adapters.PlainAdapter]
+        return for_all | {"plain": plain}, own
 
-    def match(self, engine: Engine, for_all: dict[str, Any], own: dict[str, Any]) -> list[Match]:
-        """Pair what was saved with what the script has, and say where they differ."""
+    def match(self, engine: Engine, for_all: dict[str, Any], own: dict[str, Any]) -> Matches:
+        """Pair what was saved with what the script has."""
         named, states = self.named(engine), for_all["objects"]
         new, gone = sorted(named.keys() - states.keys()), sorted(states.keys() - named.keys())
         if gone and any(isinstance(named[name], Module | Optimizer) for name in new):
@@ -114,20 +174,7 @@ class SavedObjects:
                 "what they have learnt. Give Checkpoint the earlier names, or choose another out=."
             )
         pairs, joined, left = pair(find_stateful(engine, named), own["handlers"])
-        changed = [*(entry.files for entry in joined), *(record["files"] for record in left)]
-        kept = {name: name in record["files"] for entry, record in pairs for name in entry.files}
-        engine.files.restore(own["files"], kept | dict.fromkeys(itertools.chain(*changed), False))
-        if gained := [*map(repr, new), *(entry.label for entry in joined)]:
-            warn(
-                f"the script has gained {', '.join(gained)}, which the checkpoint lacks. The run "
-                "goes on, with no earlier progress there."
-            )
-        if lost := [*map(repr, gone), *(record["label"] for record in left)]:
-            warn(
-                f"the script has lost {', '.join(lost)}, which the checkpoint holds. The run "
-                "goes on without."
-            )
-        matches = [
+        found = [
             Match(adapter_for(named[name], repr(name)), state, own["extras"][name])
             for name, state in states.items()
             if name in named
@@ -135,51 +182,97 @@ class SavedObjects:
         for (label, _, holder), record in pairs:
             if "shared" in record:
                 record["state"] = for_all["shared"][label][record["shared"]]
-            matches.append(Match(adapter_for(holder, label), record["state"], record["extras"]))
-        for match in matches:
-            self._compare_settings(match)
+            adapter = adapter_for(holder, label, is_named=False)
+            found.append(Match(adapter, record["state"], record["extras"]))
+        found += (
+            Match(adapter, for_all["unnamed"][key], own["unnamed_extras"][key])
+            for key, adapter in self._unnamed_adapters()
+            if for_all.get("unnamed", {}).get(key) is not None
+        )
         # Modules first: a lazy one has no parameters for an optimizer until it is loaded.
-        return sorted(matches, key=lambda match: not isinstance(match.adapter.holder, Module))
+        found.sort(key=lambda match: not isinstance(match.adapter.holder, Module))
+        gained = [adapter_for(named[name], repr(name)) for name in new]
+        gained += (adapter_for(entry.holder, entry.label) for entry in joined)
+        lost = [*map(repr, gone), *(record["label"] for record in left)]
+        lost += (  # Those that the run made are named by the inventory's check.
+            f"what was at {key.replace('|', '').removeprefix('held ')}"
+            for key in for_all.get("unnamed", ())
+            if key not in self._unnamed and not key.startswith("+") and not lost
+        )
+        files = {
+            old: new
+            for entry, record in pairs
+            for old, new in zip(record["files"], entry.files, strict=False)
+        }
+        changed = itertools.chain(*(e.files for e in joined), *(r["files"] for r in left))
+        kept = {name: name in record["files"] for entry, record in pairs for name in entry.files}
+        self.kept_files = kept | dict.fromkeys(changed, False)
+        return Matches(found, gained, lost, files)
 
-    def load(self, matches: list[Match], path: Path, will_reload_large: bool) -> None:
-        """What may be loaded again gets a copy, so that its saved state stays as it is."""
-        for adapter, state, extras in matches:
-            may_reload = will_reload_large or not adapter.is_large
-            given = copied(state) if may_reload and not adapter.copies_on_load else state
-            try:
-                self._load(adapter, given, extras)
-            except Exception as error:
-                raise ValueError(
-                    f"{adapter.label} does not fit the checkpoint {path}: {error}\nNothing has "
-                    "been changed there. Undo the change to the script, or choose another out=."
-                ) from error
+    def _unnamed_adapters(self) -> Iterator[tuple[str, adapters.Adapter]]:
+        for key, (path, holder) in self._unnamed.items():
+            yield key, adapter_for(holder, path, is_named=False)
 
-    def reload(self, matches: list[Match], with_large: bool) -> None:
-        """Undo what STARTED's handlers, or skipping through the data, have done to the objects."""
-        for adapter, state, extras in matches:
-            if with_large if adapter.is_large else _has_changed(adapter, state):
-                self._load(adapter, state, extras)
-
-    def _load(self, adapter: adapters.Adapter, state: Any, extras: dict[str, Any]) -> None:
-        adapter.load(state, extras, self.parameters)
-        load_gradients(adapter.parameters(), extras.get("gradients", {}))
-
-    def _compare_settings(self, match: Match) -> None:
-        holder = match.adapter.holder
-        then, now = match.extras.get("settings", {}), self._settings.get(id(holder), {})
-        changed = [key for key in now if key in then and not is_same(now[key], then[key])]
-        if changed:
+    def _check_shapes(self, adapter: adapters.Adapter) -> None:
+        then = self._shapes.get(id(adapter.holder))
+        if then and isinstance(adapter, ModuleAdapter) and (names := adapter.other_layers(then)):
+            self._shapes[id(adapter.holder)] = adapter.shapes()
             warn(
-                f"the script starts {match.adapter.label} with "
-                f"{', '.join(f'{key}={now[key]!r}' for key in changed)}, but this run began with "
-                f"{', '.join(f'{key}={then[key]!r}' for key in changed)}. It goes on as it was "
-                "saved. To change a setting from here on, set it in a handler of EPOCH_STARTED."
+                f"the run has changed the layers of {adapter.label}, at {', '.join(names[:6])}, as "
+                f"pruning or swapping one does. A rerun could not load this checkpoint. {REDO}"
             )
-        self._settings[id(holder)] = then
 
 
-def _has_changed(adapter: adapters.Adapter, state: Any) -> bool:
+def load(match: Match, loading: adapters.Loading, path: Path) -> None:
+    adapter, state, extras = match
     try:
-        return not is_same(adapter.state(), state)
+        adapter.load(state, extras, loading)
+        load_gradients(adapter.parameters(), extras.get("gradients", {}))
+    except Exception as error:
+        fix = "Undo the change to the script, or choose another out=."
+        if names := extras.get("other_layers"):
+            fix = f"The run had changed its layers, at {', '.join(names[:6])}. {REDO}"
+        raise ValueError(
+            f"{adapter.label} does not fit the checkpoint {path}: {error}\nNothing has been "
+            f"changed there. {fix}"
+        ) from error
+
+
+def has_changed(match: Match) -> bool:
+    try:
+        return not is_same(match.adapter.state(), match.state)
     except TypeError:
         return True
+
+
+class TensorAddresses:
+    """Those of the tensors in some states. Most saves never ask."""
+
+    def __init__(self, states: Any) -> None:
+        self._states = states
+
+    @functools.cached_property
+    def all(self) -> set[int]:
+        tensors = (leaf for leaf in leaves(self._states) if isinstance(leaf, Tensor))
+        return {tensor.data_ptr() for tensor in tensors if is_dense(tensor)}
+
+    def __contains__(self, address: object) -> bool:
+        return address in self.all
+
+
+def is_saved_within(holder: Any, states: Any) -> bool:
+    """Whether its state is a part of one of these, as a scheduler's is of `Schedule`'s."""
+    is_torchs = isinstance(holder, Module | Optimizer | LRScheduler | GradScaler | Generator)
+    if world_size() > 1 and not is_torchs:  # Its `state_dict` may wait for the other ranks.
+        return True
+    try:
+        state = adapter_for(holder).state()
+    except Exception:
+        return False
+
+    def holds(part: Any) -> bool:
+        members = part.values() if isinstance(part, dict) else part
+        is_nested = isinstance(part, dict | list | tuple)
+        return is_same(part, state) or (is_nested and any(map(holds, members)))
+
+    return (isinstance(state, Tensor) or bool(state)) and holds(states)

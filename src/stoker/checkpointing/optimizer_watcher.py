@@ -1,6 +1,5 @@
 """Watches optimizers step, to learn which gradients need no saving, and what was not named."""
 
-import gc
 import threading
 import weakref
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.checkpointing.discovery import is_stateful
@@ -42,6 +40,8 @@ class OptimizerWatcher:
         self._engine, self._objects = engine, objects
         self._thread = threading.get_ident()
         self._traces: dict[int, _LastStep] = {}
+        self._warned_of: set[int] = set()  # The ids of optimizers and parameters.
+        self._unscheduled: set[int] = set()  # Those of optimizers whose scheduler it has missed.
 
     def __enter__(self) -> Self:
         self._hook = register_optimizer_step_post_hook(self._note)
@@ -66,6 +66,14 @@ class OptimizerWatcher:
             if untouched and trace.was_dropped:
                 spent.update(map(id, _trained_by(optimizer)))
         return spent
+
+    def has_warned_of(self, holder: Any) -> bool:
+        """Whether this optimizer, module or scheduler had its warning at the first step."""
+        parts = holder.parameters() if isinstance(holder, Module) else [holder]
+        optimizers = (id(scheduler.optimizer) for scheduler in schedulers_in(holder))
+        return not self._warned_of.isdisjoint(map(id, parts)) or not self._unscheduled.isdisjoint(
+            optimizers
+        )
 
     def _note(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
@@ -99,11 +107,13 @@ class OptimizerWatcher:
         trace.is_checked = True
         kind, consequence = type(optimizer).__name__, "so a resume would not be exact"
         if not is_held:
+            self._warned_of.add(id(optimizer))
             warn(
                 f"an optimizer ({kind}) steps but was not given to Checkpoint, {consequence}. Add "
                 'it: Checkpoint({..., "optimizer": optimizer}).'
             )
         elif unsaved := _not_in_states(unsaved, holders):
+            self._warned_of.update(map(id, unsaved))
             warn(
                 f"the optimizer ({kind}) trains {len(unsaved)} parameters that belong to nothing "
                 f"that Checkpoint was given, the first of shape {tuple(unsaved[0].shape)}, "
@@ -111,13 +121,8 @@ class OptimizerWatcher:
             )
         schedulers = [scheduler for holder in holders for scheduler in schedulers_in(holder)]
         is_scheduled = any(_holds(scheduler.optimizer, optimizer) for scheduler in schedulers)
-        lacks_scheduler = has_scheduler(optimizer) and not is_scheduled
-        if self._engine.run_record.start == "resumed":  # This kind is slow to search for.
-            plateaus = (each for each in gc.get_objects() if type(each) is ReduceLROnPlateau)
-            lacks_scheduler |= any(
-                p.optimizer is optimizer and p not in schedulers for p in plateaus
-            )
-        if is_held and lacks_scheduler:
+        if is_held and has_scheduler(optimizer) and not is_scheduled:
+            self._unscheduled.add(id(optimizer))
             warn(
                 f"the optimizer ({kind}) has a scheduler that was not given to Checkpoint, "
                 f'{consequence}. Add it: Checkpoint({{..., "scheduler": scheduler}}).'

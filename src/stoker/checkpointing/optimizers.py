@@ -9,14 +9,17 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stoker.checkpointing.adapters import Adapter, FindParameters, Parameters
-from stoker.checkpointing.serialization import decode, encode_named
+from stoker.checkpointing.adapters import Adapter, Loading, Parameters
+from stoker.checkpointing.mapped import copy_into
+from stoker.checkpointing.serialization import copied, decode, encode_named
 from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded
 from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
 
 Members = list[list[str | None]]
 """For each group, the names of its parameters among the saved objects."""
+
+_MEMBERS = ("params", "param_names")
 
 
 class OptimizerAdapter(Adapter):
@@ -34,20 +37,28 @@ class OptimizerAdapter(Adapter):
         layout = {"type": type(self.holder).__name__, "members": _members_of(self.holder, named)}
         return {"layout": layout | {"has_stepped": has_stepped(self.holder)}}
 
-    def load(self, state: Any, extras: Mapping[str, Any], find_named: FindParameters) -> None:
+    def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
         if "layout" not in extras:  # The name stood for something else then.
-            super().load(state, extras, find_named)
+            super().load(state, extras, loading)
             return
-        optimizer, state, layout, named = self.holder, decode(state), extras["layout"], find_named()
+        optimizer, layout, named = self.holder, extras["layout"], loading.find_parameters()
+        state, members = decode(state), layout["members"]
         if layout["type"] != (kind := type(optimizer).__name__):
             raise ValueError(f"it was saved as {layout['type']}, and is now {kind}.")
         # Groups that the run added as it went, as when layers are thawed one by one.
-        for names in layout["members"][len(optimizer.param_groups) :]:
+        # Those that the script adds between two calls of `run`, it will add again.
+        count = len(members) if loading.stage is None else extras["stages"][loading.stage]
+        for names in members[len(optimizer.param_groups) : count]:
             if all(name in named for name in names):
                 has_names = "param_names" in optimizer.param_groups[0]
                 added = [(n, named[n]) if has_names else named[n] for n in names]
                 optimizer.add_param_group({"params": added})
-        _check_members(layout["members"], optimizer, named)
+        now = _members_of(optimizer, named)
+        if loading.may_regroup and now != members and all(map(all, now + members)):
+            state = _regrouped(state, members, now, optimizer)
+        else:
+            _check_members(members, optimizer, named)
+        state = _in_own_tensors(state, optimizer)
 
         rates = [group.get("lr") for group in optimizer.param_groups]
         optimizer.load_state_dict(state)
@@ -78,6 +89,25 @@ def schedulers_in(holder: object) -> Iterator[Any]:
             yield candidate
 
 
+def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A copy of each group's, such as its rate."""
+    return [
+        {
+            k: v.clone() if isinstance(v, Tensor) else v
+            for k, v in group.items()
+            if k not in _MEMBERS
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def set_option(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), Tensor):
+        group[key].detach().fill_(float(value))  # Compiled steps hold on to the tensor.
+    else:
+        group[key] = value.clone() if isinstance(value, Tensor) else value
+
+
 def settings_of(holder: object) -> dict[str, Any]:
     """What the script starts an optimizer or scheduler with. Nothing, if it has been used."""
     if isinstance(holder, Optimizer):
@@ -88,12 +118,12 @@ def settings_of(holder: object) -> dict[str, Any]:
             f"{key} of group {number}" if len(groups) > 1 else key: _setting(value)
             for number, group in enumerate(groups)
             for key, value in group.items()
-            if key not in ("params", "param_names")
+            if key not in _MEMBERS
         }
     scheduler = next(schedulers_in(holder), None)
     if scheduler is None or getattr(scheduler, "last_epoch", 0) > 0:
         return {}
-    return _setting(scheduler.state_dict())  # type: ignore[no-any-return]
+    return {"type": type(scheduler).__name__, **_setting(scheduler.state_dict())}
 
 
 def _setting(value: Any) -> Any:
@@ -124,6 +154,52 @@ def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str
                     f"it had {saved_name} where it now has {name}. Give it the parameters in the "
                     "same order: that of a set changes from process to process."
                 )
+
+
+def _regrouped(state: Any, saved: Members, now: Members, optimizer: Optimizer) -> Any:
+    """The state for the script's groups. A parameter keeps its moments, and a new one has none."""
+    pairs = list(zip(saved, state["param_groups"], strict=True))
+    indices = {n: i for names, group in pairs for n, i in zip(names, group["params"], strict=True)}
+    result = optimizer.state_dict()
+    result["state"] = {}
+    for names, group in zip(now, result["param_groups"], strict=True):
+        earlier: dict[str, Any] = next(
+            (options for old, options in pairs if set(old) & set(names)), {}
+        )
+        group.update({key: value for key, value in earlier.items() if key not in _MEMBERS})
+        for name, index in zip(names, group["params"], strict=True):
+            if indices.get(name) in state["state"]:
+                result["state"][index] = state["state"][indices[name]]
+    return state | result
+
+
+def _in_own_tensors(state: Any, optimizer: Optimizer) -> Any:
+    """A copy, in the tensors that the optimizer has already. A captured CUDA graph holds those."""
+    if not isinstance(state.get("state"), dict):
+        return copied(state)
+    indices = [index for group in state["param_groups"] for index in group["params"]]
+    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    present = {
+        index: optimizer.state.get(p, {}) for index, p in zip(indices, trained, strict=False)
+    }
+
+    def own(index: Any, key: Any, value: Any) -> Any:
+        tensors = (present.get(index, {}).get(key), value)
+        forms = {
+            (t.shape, t.dtype, t.layout, type(t)) if torch.is_tensor(t) else i
+            for i, t in enumerate(tensors)
+        }
+        return copy_into(*tensors) if len(forms) == 1 else copied(value)
+
+    moments = {
+        index: {k: own(index, k, v) for k, v in each.items()}
+        if isinstance(each, dict)
+        else copied(each)
+        for index, each in state["state"].items()
+    }
+    return copied({key: value for key, value in state.items() if key != "state"}) | {
+        "state": moments
+    }
 
 
 def _undo_casts(loaded: Any, saved: Any) -> None:

@@ -1,10 +1,12 @@
-"""Saves and loads the engine itself: its loop, its limits, its reports and `engine.state`."""
+"""Saves and loads the engine itself: its loop, its limits and its reports."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from stoker.checkpointing.attributes import StateAttributes, encode_savable
-from stoker.checkpointing.serialization import copied, decode
+from torch import Tensor
+
+from stoker.checkpointing.serialization import copied, decode, encode, leaves
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine, State
 
 Status = Literal["running", "completed", "stopped"]
@@ -15,10 +17,9 @@ _LARGEST_OUTPUT, _LARGEST_BATCH = 2**20, 2**26
 class Progress:
     """Made when `run` is called, so that it can tell the script's limits from the run's."""
 
-    def __init__(self, engine: Engine, attributes: StateAttributes) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._limits = [engine.state.max_epochs, engine.state.max_iters]
         self._epoch_length = engine.state.epoch_length
-        self._attributes = attributes
 
     def save(self, engine: Engine, needs_batch: bool) -> dict[str, Any]:
         """`needs_batch`: handlers may run before another batch is fetched."""
@@ -30,9 +31,8 @@ class Progress:
             **engine.control.state_dict(),
             "limits": [state.max_epochs, state.max_iters],
             "given": {"limits": self._limits, "epoch_length": self._epoch_length},
-            "metrics": encode_savable(state.metrics, _LARGEST_BATCH),
-            "attributes": self._attributes.save(engine),
-            "latest": encode_savable(latest, _LARGEST_BATCH if needs_batch else _LARGEST_OUTPUT),
+            "metrics": _savable(state.metrics, _LARGEST_BATCH),
+            "latest": _savable(latest, _LARGEST_BATCH if needs_batch else _LARGEST_OUTPUT),
         }
 
     def load_position(
@@ -54,8 +54,7 @@ class Progress:
         state.metrics.clear()
         state.metrics.update(decode(copied(saved["metrics"])))
         engine.loop.reports.load_state_dict(saved)
-        self._attributes.load(state, saved["attributes"])
-        latest = decode(saved["latest"])
+        latest = decode(copied(saved["latest"]))
         state.output, state.batch = latest.get("output"), latest.get("batch")
 
 
@@ -69,3 +68,18 @@ def room_left(state: State, in_epoch: bool) -> int:
         return state.max_iters - state.iteration
     room = (state.max_epochs or 0) - state.epoch
     return room + (in_epoch and room >= 0)
+
+
+def _savable(values: Mapping[Any, Any], most_bytes: int) -> dict[Any, Any]:
+    """Encoded copies of those values that are small and can be saved. The others are left out."""
+    kept: dict[Any, Any] = {}
+    for key, value in values.items():
+        try:
+            plain = encode({key: value})
+        except (TypeError, RecursionError):
+            continue
+        tensors = [leaf for leaf in leaves(plain) if isinstance(leaf, Tensor)]
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if size <= most_bytes and not any(map(is_sharded, tensors)):
+            kept |= copied(plain)  # A view would save all of its base.
+    return kept

@@ -19,7 +19,7 @@ from stoker.engine import END
 from stoker.messages import say
 
 _LONG_SECONDS = 2.0
-_IN_WORKERS = ("data.dataset", "data.collate_fn", "objects.")
+_IN_WORKERS = ("|data.dataset", "|data.collate_fn", "named|")
 
 
 class Replay:
@@ -35,12 +35,32 @@ class Replay:
         self.differs = False  # A batch has come out otherwise than it did in the run.
         self.shares_rng = False
         """The data draws as it goes from a generator that training draws from too."""
+        self.starts_from_state = False  # The pass has been given a state, and has yet to begin.
 
     def enter(self) -> Iterator[Any]:
         """The rest of the pass."""
-        if self._state_holds_position():
-            return self._start_from(self._now, self._taken)
-        return self._walk(to_end=False)
+        if not self._state_may_hold_position():
+            return self._walk(to_end=False)
+        if self._is_indexed() or "values" not in self._now:
+            if not self._passes_trial():
+                return self._walk(to_end=False)
+        else:
+            # A state may leave out a shuffle buffer, and still bring back an early batch.
+            latest = self._pass.get("before_latest") or self._pass["before_mark"]
+            number = latest.get("number", self._trial)
+            if workers_of(self._data) and not self._passes_trial():
+                return self._walk(to_end=False)
+            batches = self._start_from(latest, number - 1)
+            if not self._is_as_it_was(number, next(batches, END)):
+                return self._walk(to_end=False)
+            after_latest = self._data_state.rng_state()
+            next(itertools.islice(batches, self._taken - number, self._taken - number), None)
+            self._note_draws(after_latest)
+            if not self.shares_rng:
+                return batches
+            self.shares_rng = False  # Only its state can bring it to the place.
+        self.starts_from_state = True
+        return self._start_from(self._now, self._taken)
 
     def check_ended_pass(self) -> None:
         """No position is needed, but a state that nobody can save would change the next pass."""
@@ -62,21 +82,20 @@ class Replay:
         self._data_state.restore(self._pass["before_iter"], between_passes=True)
         return list(map(sampled_checksum, itertools.islice(start_pass(self._data), count)))
 
-    def _state_holds_position(self) -> bool:
-        """Try whether the state that it had at the trial batch brings that batch back."""
+    def _state_may_hold_position(self) -> bool:
         trial = self._pass.get("before_mark")
         if trial is None or self._taken < self._trial or not self._has_state():
             return False
         if "loader" in self._now:
             is_stream = isinstance(self._data.dataset, IterableDataset)
-            if "loader" not in trial or (is_stream and not _holds_dataset(trial["loader"])):
-                return False
-        else:
-            earlier = [_counters(then["states"]) for then in (self._pass["before_iter"], trial)]
-            is_counting = _counters(self._now["states"]) not in earlier
-            if workers_of(self._data) or self._is_indexed() or not is_counting:
-                return False
-        batches = self._start_from(trial, self._trial - 1)
+            return "loader" in trial and (not is_stream or _holds_dataset(trial["loader"]))
+        earlier = [_counters(then["states"]) for then in (self._pass["before_iter"], trial)]
+        is_counting = _counters(self._now["states"]) not in earlier
+        return is_counting and not workers_of(self._data) and not self._is_indexed()
+
+    def _passes_trial(self) -> bool:
+        """Try whether the state that it had at the trial batch brings that batch back."""
+        batches = self._start_from(self._pass["before_mark"], self._trial - 1)
         last = self._trial + (EXTRA_CHECKS if workers_of(self._data) else 0)
         numbers = range(self._trial, min(last, self._taken) + 1)
         return all(self._is_as_it_was(number, next(batches, END)) for number in numbers)
@@ -141,6 +160,8 @@ class Replay:
         indices = list(itertools.islice(sampler, 1))
         after_first = self._data_state.rng_state()
         indices += itertools.islice(sampler, min(self._taken, self._trial) - 1)
+        if self._taken > self._trial:  # A sampler may ask again how long the dataset has grown.
+            self._data_state.restore_values(self._now, only="|data.dataset")
         count = len(indices) + sum(
             1 for _ in itertools.islice(sampler, self._taken - len(indices) + to_end)
         )
@@ -150,7 +171,7 @@ class Replay:
             if len(indices) == 1:
                 self._data_state.set_rng_state(after_first)
             else:
-                self._data_state.restore(self._pass["before_mark"], only="data.dataset")
+                self._data_state.restore(self._pass["before_mark"], only="|data.dataset")
             batch = internals.dataset_fetcher(batches).fetch(indices[-1])
             self.differs = not self._is_as_it_was(len(indices), batch)
 

@@ -1,20 +1,27 @@
 """Resumes a saved run: loads its objects before STARTED, and the rest after that event."""
 
-import torch
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-from stoker.checkpointing import rank_state, sharded
-from stoker.checkpointing.data_restore import data_change, restore_data_position
-from stoker.checkpointing.discovery import plain_handlers
+from stoker.checkpointing import legacy, notices, objects, rank_state, run_files, sharded
+from stoker.checkpointing.adapters import Loading
+from stoker.checkpointing.changes import Changes
+from stoker.checkpointing.data_restore import data_change, has_other_samples, restore_data_position
+from stoker.checkpointing.data_state import snapshots_in
+from stoker.checkpointing.discovery import plain_handlers, start_may_modify
 from stoker.checkpointing.files import read_part
-from stoker.checkpointing.objects import Match
+from stoker.checkpointing.inventory.findings import Finding, summary
+from stoker.checkpointing.inventory.run_inventory import Walks
 from stoker.checkpointing.progress import Status, room_left
-from stoker.checkpointing.run_state import RunState, machine
-from stoker.checkpointing.serialization import decode
+from stoker.checkpointing.run_state import RunState
+from stoker.checkpointing.serialization import copied, decode
+from stoker.checkpointing.settings import AllowChanges, config_changes
+from stoker.checkpointing.source import Source
 from stoker.distributed import ddp
 from stoker.engine import Engine
-from stoker.events import Events
 from stoker.messages import say, warn
-from stoker.rng import fork_rng, global_rng_state, has_device, set_global_rng_state
+from stoker.rng import fork_rng, global_rng_state, set_global_rng_state
 from stoker.storage import checkpoints
 
 
@@ -25,53 +32,65 @@ class Resume:
     them between two calls of `run`.
     """
 
-    def __init__(self, engine: Engine, run: RunState, in_memory: str | None) -> None:
-        self._run, coordinator = run, run.coordinator
-        folder = engine.files.path(checkpoints.FOLDER)
-
-        def choose() -> tuple[str, checkpoints.Found] | None:
-            if coordinator.rank or (found := checkpoints.newest_whole(folder)) is None:
-                return None
-            state, manifest = engine.state, found.manifest
-            limit, reached = state.max_epochs or 0, manifest["epoch"]
-            if state.max_iters is not None:
-                limit, reached = state.max_iters, manifest["iteration"]
-            extends = limit > reached and found.path.name != in_memory
-            return found.path.name, checkpoints.before_ending(found) if extends else found
-
-        chosen = coordinator.run_on_all("the newest checkpoint", choose)[0]
-        assert chosen is not None
-        self.newest, found = chosen
-        self.path, self._damaged = folder / found.path.name, found.damaged
-        self.status: Status = found.manifest["status"]
+    def __init__(
+        self, run: RunState, source: Source, allowed: AllowChanges, in_memory: str | None
+    ) -> None:
+        self._run, self._source, self._inventory = run, source, run.script.inventory
+        self._is_branch = source.parent is not None
+        self._allowed = allowed or self._is_branch
+        self._is_in_memory = source.newest.path.name == in_memory and not self._is_branch
         self.is_past_limit = self.has_new_data = False
-        self._is_in_memory = self.path.name == in_memory
-        self._ranks: int = found.manifest["ranks"]
-        # With another number of ranks, all read rank 0's file.
-        self._is_own_file = self._ranks == coordinator.size or coordinator.rank == 0
-        name = checkpoints.rank_file(coordinator.rank if self._is_own_file else 0)
-        self._saved = read_part(self.path / name)
-        self._matches: list[Match] = []
+        self.lost: list[Finding] = []
+        """What the run had changed and this resume has not restored."""
+        self._changes: list[str] = []  # What the script has changed, and may.
+        self._differences: list[str] = []  # What it has changed without `allow_changes`.
+        self._other_data: list[str] = []  # How its data differs.
+        self._has_other_size = False  # Some part of the data has, so saved values may not fit it.
+        self._own_paths: set[str] = set()  # Of the values that come from the script or its user.
+        self._saved: dict[str, Any] = {}  # This rank's file.
+        self._is_own_file = True
+        self.status: Status = "running"
+        self._after_load: list[
+            Callable[[], object]
+        ] = []  # The script's changes and the user's edits.
+        self._own_values: list[dict[str, Any]] = [{}, {}]  # The same, on the run and on the data.
 
-    def load(self, engine: Engine) -> bool:
+    def load(self, engine: Engine, walks: Walks) -> bool:
         """False if the run has no more to do. No file is changed unless all of it fits."""
-        loop = self._saved["loop"]
-        self._run.progress.load_position(engine, loop)
-        room = room_left(engine.state, loop["in_epoch"])
-        self.is_past_limit = room < 0
-        if self.status == "completed":
-            goes_on = room > 0 and (loop["in_epoch"] or not engine.loop.state.is_done())
-        else:
-            goes_on = self.status == "running" and room >= 0
-        self._reloads_large = goes_on and _start_may_modify(engine)
+        source, coordinator = self._source, self._run.coordinator
+        self._changes = self._adopt_record(engine)
+        state, manifest = engine.state, source.newest.manifest
+        limit, reached = state.max_epochs or 0, manifest["epoch"]
+        if state.max_iters is not None:
+            limit, reached = state.max_iters, manifest["iteration"]
+        extends = limit > reached and manifest["status"] != "stopped" and not self._is_in_memory
+        self._open(source.before_ending if extends or self._is_branch else source.newest)
+        self.is_past_limit = self._room(engine) < 0
+        if self._is_branch and self.is_past_limit:
+            raise ValueError(notices.past_limit(engine, self.path))
+        # A script of several stages passes through the earlier ones again.
+        self._is_earlier = (
+            self.is_past_limit and self._saved.get("stage", 0) > self._run.script.stage
+        )
+        self._was_stopped = manifest["status"] == "stopped" or (
+            manifest["status"] == "running" and bool(self._saved["loop"]["terminate"])
+        )
+        self._matches = objects.Matches([], [], [], {})
         if not self._is_in_memory:
-            self._run.coordinator.run_on_all(
-                "a resume", lambda: self._load_objects(engine, goes_on)
-            )
-        if engine.files.is_writer:
-            checkpoints.rename_damaged(self._damaged)
-            if not (goes_on and self._is_in_memory):
-                say(self._news(engine, goes_on))
+            coordinator.run_on_all("a resume", lambda: self._load_all(engine, walks))
+        if self._may_go_on_after_stop(engine):
+            self._was_stopped, self.status = False, "completed"
+            self._changes.append("the run had stopped early, which its settings no longer ask for")
+            if source.before_ending.path != self.path and not self._is_in_memory:
+                self._open(source.before_ending)
+                coordinator.run_on_all("a resume", lambda: self._load_all(engine, None))
+        goes_on = self._goes_on(engine)
+        if not goes_on and not self._is_in_memory and not self._is_earlier:
+            self._end_as_saved(engine)
+        self._tell(engine, goes_on)
+        if engine.files.is_writer and not self._is_in_memory:
+            self._restore_files(engine, goes_on)
+        engine.run_record.changes = self._changes
         self._rng_state = global_rng_state()
         return goes_on
 
@@ -79,7 +98,14 @@ class Resume:
         """Find the position in the data, and load again what STARTED's handlers have changed."""
         run, saved, loop = self._run, self._saved, self._saved["loop"]
         run.progress.load_position(engine, loop)
+        data_state = run.data_position.data_state(engine.state.dataloader)
+        if self._is_in_memory:  # The data is as the run left it, with the script's edits since.
+            self._own_values[1] = data_state.snapshot()["values"]
+        elif engine.state.dataloader is not run.given_data:
+            data_state.prepare(snapshots_in(saved["data"]))
         change = data_change(engine, run.given_data, saved["data"], loop["epoch_length"])
+        if self._is_in_memory and not loop["in_epoch"] and not self.has_new_data:
+            change = None
         if self._ranks != run.coordinator.size:
             change = (
                 f"the number of ranks was {self._ranks} and is now {run.coordinator.size}. The "
@@ -90,19 +116,27 @@ class Resume:
         is_next_phase = self._is_in_memory and self.has_new_data and not loop["in_epoch"]
         if change or is_next_phase:  # Data without a length is measured again.
             run.progress.load_position(engine, loop, is_same_data=False)
+        self._has_same_data = not change and not is_next_phase
         if not is_next_phase:
-            restore_data_position(engine, run.data_position, saved["data"], change)
+            is_told = bool(change or self._other_data)
+            if is_told and not (self._allowed and self._ranks == run.coordinator.size):
+                notices.warn_of_other_data(change, self._other_data)
+            elif change and engine.files.is_writer:
+                self._changes.append(change)
+                notices.say_changes([change], goes_on=True)
+            restore_data_position(engine, run.data_position, saved["data"], change, is_told)
+            self._inventory.data.apply(self._inventory.walk_data(engine), self._own_values[1])
         if engine.state.epoch_length is None and not loop["in_epoch"]:
             engine.loop.fetcher.close()  # Or the ended pass would be measured.
         if not self._is_in_memory:
             with fork_rng():
-                run.objects.reload(self._matches, self._reloads_large)
-            run.progress.load_values(engine, loop)
+                self._load_objects(engine, is_again=True)
             for name, wrapper in run.ddp.items():
                 if name in saved["ddp"] and self._ranks == run.coordinator.size:
                     ddp.load_state_dict(wrapper, saved["ddp"][name], self._ranks)
-        if self.status == "running":
-            engine.control.load_state_dict(loop)
+        if self.status == "running" or self._was_stopped:
+            stop = (loop["terminate"] or True) if self._was_stopped else False
+            engine.control.load_state_dict({**loop, "terminate": stop})
         if self._is_in_memory or not self._is_own_file:  # The script's RNG state is the right one.
             set_global_rng_state(self._rng_state)
 
@@ -118,50 +152,164 @@ class Resume:
                 "went, and a checkpoint holds no code. Attach it before the run, with a filter."
             )
 
-    def _load_objects(self, engine: Engine, goes_on: bool) -> None:
-        objects, for_all = self._run.objects, read_part(self.path / checkpoints.OBJECTS)
-        rank_state.apply_differences(for_all["objects"], self._saved["own"])
-        parts = [for_all, self._saved]
-        for_all, self._saved = sharded.put_back(parts, self.path, objects.parameters())
-        self._matches = objects.match(engine, for_all, self._saved)
-        objects.load(self._matches, self.path, self._reloads_large)
-        self._run.progress.load_values(engine, self._saved["loop"])
-        if not goes_on and self._is_own_file:  # For whatever the script does next.
-            set_global_rng_state(decode(self._saved["data"]["now"]["streams"]))
+    def check(self, walks: Walks) -> None:
+        """Compare all that the run had changed with what there is now."""
+        saved = self._saved.get("inventory")
+        if saved and not self._is_in_memory and self._ranks == self._run.coordinator.size:
+            with_data = self._has_same_data and not self._other_data
+            lost = self._inventory.lost(walks, saved, with_data)
+            self.lost = [finding for finding in lost if finding.path not in self._own_paths]
+            notices.warn_of_lost(self.lost)
 
-    def _news(self, engine: Engine, goes_on: bool) -> str:
-        state, shown = engine.state, f"{engine.out}/{checkpoints.FOLDER}"
-        where = f"epoch {state.epoch}, iteration {state.iteration}"
-        afresh = f"To start afresh, delete {shown} or choose another folder."
-        if goes_on:
-            return f"Continuing from {shown}/{self.path.name}: {where}." + self._machine()
-        if self.status == "stopped":
-            return f"This run has already finished: it stopped early, at {where}. {afresh}"
-        limit = "max_epochs" if state.max_iters is None else "max_iters"
-        if self.status == "completed":
-            news = f"This run has already finished, at {where}."
-        else:
-            news = f"This run is at {where}, already past {limit}={getattr(state, limit)}."
-        return f"{news} A higher {limit} extends it. {afresh}"
+    def _adopt_record(self, engine: Engine) -> list[str]:
+        """Returns the allowed changes to the config."""
+        record, saved = engine.run_record, self._source.record
+        changes = [] if saved is None else config_changes(engine, saved, self._allowed)
+        if self._is_branch:
+            record.start, record.parent = "branched", self._source.parent
+        elif saved is not None:
+            record.load_state_dict(saved)
+        return changes
 
-    def _machine(self) -> str:
-        then, now = self._saved["machine"], machine()
-        changes = [f"{key} was {then[key]}, is {now[key]}" for key in now if then[key] != now[key]]
-        devices = [name for name in self._saved["data"]["now"]["streams"] if ":" in name]
-        if devices and not has_device(torch.device(devices[0])):
-            warn(
-                f"this resume may not be exact: the run drew from {devices[0]}, which is not here."
-            )
-        return f" Rounding may differ: {'; '.join(changes)}." if changes else ""
+    def _open(self, found: checkpoints.Found) -> None:
+        coordinator = self._run.coordinator
+        self.path, self._manifest = found.path, found.manifest
+        self.status = found.manifest["status"]
+        self._ranks: int = found.manifest["ranks"]
+        # With another number of ranks, all read rank 0's file.
+        self._is_own_file = self._ranks == coordinator.size or coordinator.rank == 0
+        name = checkpoints.rank_file(coordinator.rank if self._is_own_file else 0)
+        self._saved = read_part(self.path / name, is_mapped=True)
+        self._saved["data"] = copied(
+            self._saved["data"]
+        )  # The record of the pass outlives the file.
 
+    def _room(self, engine: Engine) -> int:
+        self._run.progress.load_position(engine, self._saved["loop"])
+        return room_left(engine.state, self._saved["loop"]["in_epoch"])
 
-def _start_may_modify(engine: Engine) -> bool:
-    return any(
-        entry.owner is None
-        or (
-            entry.owner.runs_on_resume
-            if entry.handler is entry.owner
-            else entry.owner.modifies_objects
+    def _goes_on(self, engine: Engine) -> bool:
+        room = self._room(engine)
+        if self.status == "running" or self._is_branch:  # A branch writes its own log and end.
+            return room >= 0
+        is_open = self._saved["loop"]["in_epoch"] or not engine.loop.state.is_done()
+        return self.status == "completed" and room > 0 and is_open
+
+    def _may_go_on_after_stop(self, engine: Engine) -> bool:
+        if not (self._was_stopped and self._allowed and self._room(engine) > 0):
+            return False
+        saved = self._saved
+        had_reason = (
+            saved["stopped_by"] if "stopped_by" in saved else legacy.was_stopped_early(saved)
         )
-        for entry in engine.dispatcher.entries(Events.STARTED)
-    )
+        return bool(had_reason) and not any(e.wants_to_stop for e in engine.extensions)
+
+    def _load_all(self, engine: Engine, walks: Walks | None) -> None:
+        run, for_all = self._run, read_part(self.path / checkpoints.OBJECTS, is_mapped=True)
+        rank_state.apply_differences(for_all["objects"], self._saved["own"])
+        rank_state.apply_differences(for_all.get("unnamed", {}), self._saved.get("own_unnamed", {}))
+        parts = [for_all, self._saved]
+        self._for_all, self._saved = sharded.put_back(parts, self.path, run.objects.parameters())
+        self._matches = run.objects.match(engine, self._for_all, self._saved)
+        if walks is not None:
+            self._find_changes(engine, walks)
+        snapshots = snapshots_in(self._saved["data"])
+        for snapshot in snapshots if self._has_other_size else ():
+            snapshot["values"] = {}  # They were made for other data.
+        self._load_objects(engine, is_again=False)
+
+    def _find_changes(self, engine: Engine, walks: Walks) -> None:
+        """Before anything is loaded: what the script has changed, and what its user has edited."""
+        run, saved, allowed = self._run, self._saved, bool(self._allowed)
+        changes = Changes(run.objects, run.script.settings, self._matches)
+        edits = run.script.edits
+        self._may_regroup = allowed or bool(changes.trainable or (edits and edits.has_new_groups()))
+        self._own_values = self._inventory.edits(walks)
+        if not self._is_earlier:
+            self._changes += changes.descriptions(with_settings=allowed)
+            self._after_load.append(changes.apply_trainable)
+            if allowed:
+                self._after_load.append(lambda: changes.apply_settings(engine))
+            else:
+                changes.keep_saved_settings(warns=True)
+            self._changes += notices.gained_and_lost(self._matches, warns=not allowed)
+        if edits:
+            self._after_load.append(edits.found())
+        if "inventory" in saved and not self._is_earlier and self._is_own_file:
+            found = self._inventory.changes_by_script(saved["inventory"])
+            lines, self._other_data = (summary(part.values()) for part in found)
+            self._has_other_size = any(each.is_resized for each in found[1].values())
+            self._changes += lines + self._other_data if allowed else []
+            self._differences += [] if allowed else lines
+            baselines = (self._inventory.run, self._inventory.data)
+            for index, part in enumerate(found if allowed else ()):
+                settings = baselines[index].save_settings(walks[index], part)
+                self._own_values[index] = settings | self._own_values[index]
+                self._own_paths.update(each.path for each in part.values())
+        self._own_paths.update(self._inventory.edited_paths(walks))
+        if not saved["data"]["is_replaced"] and not self._is_earlier:
+            data_state = run.data_position.data_state(engine.state.dataloader)
+            data_state.prepare(snapshots_in(saved["data"]))
+
+    def _load_objects(self, engine: Engine, is_again: bool) -> None:
+        """`is_again`: undo what STARTED's handlers, or skipping through the data, have done."""
+        run, saved, inventory = self._run, self._saved, self._inventory
+        stage = run.script.stage if self._is_earlier else None
+        loading = Loading(run.objects.parameters, self._may_regroup, stage)
+        walks = run.script.walk(engine)
+        if is_again:
+            self._matches = run.objects.match(engine, self._for_all, saved)
+        # STARTED's handlers may change the layers as the run had, so the objects may fit then.
+        may_wait = any(match.extras.get("other_layers") for match in self._matches.found)
+        may_wait = may_wait and not is_again and self._goes_on(engine) and start_may_modify(engine)
+        with_large = not is_again or start_may_modify(engine)
+        for match in self._matches.found:
+            if with_large if match.adapter.is_large else not is_again or objects.has_changed(match):
+                with suppress(*([ValueError] if may_wait or self._is_earlier else [])):
+                    objects.load(match, loading, self.path)
+        run.progress.load_values(engine, saved["loop"])
+        if "inventory" in saved:
+            walks = run.script.walk(engine)
+            inventory.run.restore(walks.run, saved["inventory"]["records"], deletes=not is_again)
+        else:
+            inventory.undo_on_state(walks)
+            legacy.load_attributes(engine, saved["loop"], self._matches.found)
+        if not is_again and not saved["data"]["is_replaced"] and not self._is_earlier:
+            data_state = run.data_position.data_state(engine.state.dataloader)
+            data_state.restore_values(saved["data"]["now"])
+        if self._own_values[0]:
+            inventory.run.apply(run.script.walk(engine).run, self._own_values[0])
+        for apply in self._after_load:
+            apply()
+
+    def _end_as_saved(self, engine: Engine) -> None:
+        """For whatever the script does after a run that had finished."""
+        saved = self._saved["data"]
+        is_checked = "inventory" in self._saved and self._ranks == self._run.coordinator.size
+        is_checked = is_checked and not self._other_data and not self.is_past_limit
+        if is_checked and has_other_samples(engine, self._run.data_position, saved):
+            self._differences.append("the data gives other samples than it did in the run")
+        self._inventory.data.apply(self._inventory.walk_data(engine), self._own_values[1])
+        if self._is_own_file:
+            set_global_rng_state(decode(saved["now"]["streams"]))
+
+    def _tell(self, engine: Engine, goes_on: bool) -> None:
+        on_data = [] if goes_on or self._allowed else self._other_data  # Or else after STARTED.
+        notices.warn_of_differences(self._differences + on_data, engine, goes_on)
+        if goes_on and not self._is_in_memory:
+            notices.warn_of_hardware(self._saved, self._run.objects.holders(engine))
+        if engine.files.is_writer and not (goes_on and self._is_in_memory):
+            say(notices.news(engine, self.path, self.status, goes_on, self._saved["machine"]))
+        if engine.files.is_writer and self._changes:
+            notices.say_changes(self._changes, goes_on)
+
+    def _restore_files(self, engine: Engine, goes_on: bool) -> None:
+        if self._is_branch:
+            engine.files.start(is_fresh=True)
+        else:
+            checkpoints.rename_damaged(self._source.newest.damaged)
+            engine.files.restore(self._saved["files"], self._run.objects.kept_files)
+        entries, names = self._manifest.get("run_files"), self._matches.files
+        if entries is None and self._is_branch:
+            entries = legacy.files_of_parent(engine, self._source, names)
+        run_files.restore(engine, self.path, entries or {}, names, keeps=not goes_on)

@@ -1,54 +1,115 @@
 """Gathers all that one checkpoint holds."""
 
-from collections.abc import Container
+import functools
+import weakref
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
-from stoker.checkpointing import rank_state, sharded
-from stoker.checkpointing.attributes import StateAttributes
+from stoker.checkpointing import rank_state, run_files, sharded
+from stoker.checkpointing.changes import Edits, ScriptSettings
 from stoker.checkpointing.data_position import DataPosition
+from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import plain_handlers
 from stoker.checkpointing.files import Contents
-from stoker.checkpointing.objects import SavedObjects
+from stoker.checkpointing.inventory.run_inventory import RunInventory, Walks
+from stoker.checkpointing.objects import SavedObjects, TensorAddresses, is_saved_within
+from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Progress, Status
 from stoker.distributed import ddp
 from stoker.engine import Engine
-from stoker.rng import Generator, fork_rng
+from stoker.rng import fork_rng
 from stoker.storage.checkpoints import OBJECTS, rank_file
+
+
+class Script:
+    """What is known of the script's objects. It lasts through all its calls of `run`."""
+
+    def __init__(self, objects: SavedObjects, inventory: RunInventory) -> None:
+        self.objects, self.inventory = objects, inventory
+        self.settings = ScriptSettings()
+        self.stage = 0  # The calls of `run` that have come to their end.
+        self.edits: Edits | None = None  # After a call that broke off.
+
+    def walk(self, engine: Engine) -> Walks:
+        with fork_rng():  # Another library's `state_dict` may do anything.
+            walks = self.inventory.walk(engine, self.objects.declared(engine))
+        self.objects.set_unnamed(self.inventory.holders(walks))
+        return walks
+
+    def begin(self, engine: Engine) -> Walks:
+        """At a call of `run`, before anything is loaded."""
+        walks = self.walk(engine)
+        self.inventory.check_named(walks)
+        self.objects.note_starts(engine)
+        self.settings.note(self.objects.holders(engine))
+        # Once `vars` has been called, Python 3.11 reads attributes slowly until it is a new dict.
+        engine.state.__dict__ = dict(vars(engine.state).items())
+        return walks
+
+    def note_started(self, engine: Engine) -> Walks:
+        """After STARTED's handlers and any resume."""
+        walks = self.walk(engine)
+        self.inventory.note_start(walks)
+        self.objects.note_shapes(engine)
+        self.edits = None
+        return walks
+
+    def note_error(self, engine: Engine) -> None:
+        self.inventory.note_error(self.walk(engine))
+        self.edits = Edits(self.objects.holders(engine), self.objects.parameters().values())
+
+    def end_stage(self) -> None:
+        self.stage, self.edits = self.stage + 1, None
+        self.inventory.note_error(None)
+        self.objects.note_stage_end()
 
 
 class RunState:
     """The parts of a run that are saved and restored. It lives from the run's start to its end."""
 
     def __init__(
-        self, engine: Engine, objects: SavedObjects, attributes: StateAttributes, data: object
+        self, engine: Engine, script: Script, data: object, until_save: Callable[[], float]
     ) -> None:
-        self.objects, self.given_data = objects, data
+        """`until_save` gives the number of iterations before the next one that will be saved."""
+        self.script, self.objects, self.given_data = script, script.objects, data
         self.coordinator = engine.ranks.coordinator
-        self.progress = Progress(engine, attributes)
-        self.data_position = DataPosition(engine, objects.of_type(Generator))
+        self.progress = Progress(engine)
+        walk = functools.partial(script.inventory.walk_data, weakref.proxy(engine))
+        make_state = functools.partial(DataState, inventory=script.inventory, walk=walk)
+        self.data_position = DataPosition(engine, make_state, until_save)
         self.handlers: dict[int, str] = {}  # The user's, once STARTED has fired.
-        self.ddp = ddp.wrappers_around(objects.parameters()) if self.coordinator.size > 1 else {}
+        self.has_begun = False  # It is between its start and its end.
+        is_shared = self.coordinator.size > 1
+        self.ddp = ddp.wrappers_around(self.objects.parameters()) if is_shared else {}
 
-    def collect(self, engine: Engine, status: Status, spent: Container[int]) -> Contents:
+    def collect(self, engine: Engine, status: Status, watcher: OptimizerWatcher) -> Contents:
         """Its tensors are the run's own, not copies."""
         state, here, parts = engine.state, engine.loop.state, []
         # The handlers of an epoch's or the run's end may read the batch and the gradients.
         may_end_epoch = here.in_epoch and (state.epoch_length is None or here.is_last_iteration())
         may_end = status == "running" and (may_end_epoch or engine.loop.is_ending())
-        parameters, spent = self.objects.parameters(), () if may_end and here.in_epoch else spent
+        spent: Container[int] = () if may_end and here.in_epoch else watcher.spent()
+        walks, inventory = self.script.walk(engine), self.script.inventory
+        parameters = self.objects.parameters()
         buckets = {name: ddp.state_dict(wrapper) for name, wrapper in self.ddp.items()}
 
         def collect_own() -> None:
-            data = self.data_position.save(is_replaced=state.dataloader is not self.given_data)
+            data = self.data_position.save(state.dataloader is not self.given_data, walks.data)
             with fork_rng():
                 for_all, own = self.objects.save(engine, parameters, spent)
                 for extension in engine.extensions:
                     extension.before_save(engine, parameters)
+            own["inventory"] = inventory.save(walks, TensorAddresses([for_all, own["handlers"]]))
             parts.extend(
                 [for_all, {"loop": self.progress.save(engine, may_end), "data": data, **own}]
             )
+            states = [for_all, own["handlers"]]
+            with fork_rng():
+                inventory.warn_of_unsaved_states(
+                    walks, lambda it: watcher.has_warned_of(it) or is_saved_within(it, states)
+                )
 
         self.coordinator.run_on_all("a checkpoint's states", collect_own)
         (for_all, own), tensors = sharded.take_out(parts, parameters)
@@ -61,12 +122,20 @@ class RunState:
                 "added": [name for key, name in now.items() if key not in self.handlers],
             },
             "own": rank_state.differences(for_all["objects"], self.coordinator),
+            "own_unnamed": rank_state.differences(for_all["unnamed"], self.coordinator),
             "ddp": buckets,
+            "stage": self.script.stage,
+            "stopped_by": [e.name for e in engine.extensions if e.wants_to_stop],
         }
         rank, size = self.coordinator.rank, self.coordinator.size
         files = ({OBJECTS: for_all} if rank == 0 else {}) | {rank_file(rank): own}
-        summary = {"status": status, "epoch": int(state.epoch), "iteration": int(state.iteration)}
-        return Contents({**summary, "ranks": size}, files, tensors)
+        summary: dict[str, Any] = {
+            "status": status,
+            "epoch": int(state.epoch),
+            "iteration": int(state.iteration),
+        }
+        summary |= {"ranks": size, "run": engine.run_record.state_dict()}
+        return Contents(summary, files, tensors, run_files.owned_by_extensions(engine))
 
 
 def machine() -> dict[str, Any]:

@@ -16,6 +16,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 from torch.serialization import get_safe_globals
 
+from stoker.checkpointing import mapped
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Unstarted
 from stoker.rng import has_device
@@ -78,7 +79,7 @@ def map_tagged(state: Any, tag: str, function: Callable[..., Any]) -> Any:
 
 
 def copied(state: Any) -> Any:
-    return map_tensors(state, lambda tensor: like(tensor, tensor.detach().clone()))
+    return map_tensors(state, lambda tensor: like(tensor, mapped.clone(tensor)))
 
 
 def like(original: Tensor, values: Tensor) -> Tensor:

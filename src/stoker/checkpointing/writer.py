@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.checkpointing import files
+from stoker.checkpointing import files, run_files
 from stoker.checkpointing.serialization import like, map_tensors
 from stoker.distributed.coordinator import Coordinator
 from stoker.storage import checkpoints
@@ -22,34 +22,39 @@ class Writer:
         self._buffers = _Buffers()
         self._thread: threading.Thread | None = None
         self._abandoned = threading.Event()
+        self._run_files = run_files.RunFiles()
+        self._permanent: set[str] = set()  # The names of those known to stay for good.
         self.error: BaseException | None = None
+        self.committed: list[Path] = []
+        """Checkpoints that are whole. The caller takes them out."""
 
     def write(
         self,
         folder: Path,
         contents: files.Contents,
         coordinator: Coordinator,
-        on_failure: Callable[[], object] | None,
+        on_end: Callable[[], object] | None,
     ) -> str:
-        """Returns the checkpoint's name. Only with `on_failure` may it go to the background."""
+        """Returns the checkpoint's name. It may go to a thread only with `on_end` to call then."""
         self.wait()
         self._abandoned.clear()
         name = checkpoints.next_name(folder, contents.summary["iteration"])
         path: Path = folder / coordinator.gather("a checkpoint's name", name)[0]
-        if on_failure is None or not self._background:
+        if on_end is None or not self._background:
             self._write(path, contents, coordinator)
             return path.name
-        copy, for_thread = (
-            files.Contents(*self._buffers.copy(list(contents))),
-            coordinator.for_thread(),
-        )
+        held = run_files.hold(contents.run_files, folder) if contents.run_files else {}
+        copy = files.Contents(*self._buffers.copy(list(contents[:3])))._replace(run_files=held)
+        for_thread = coordinator.for_thread()
 
         def work() -> None:
             try:
                 self._write(path, copy, for_thread)
             except BaseException as error:
                 self.error = error
-                on_failure()
+            if held:
+                run_files.release(folder)
+            on_end()
 
         self._thread = threading.Thread(target=work, name="stoker-checkpoint")
         self._thread.start()
@@ -72,9 +77,10 @@ class Writer:
         self.wait()
 
     def _write(self, path: Path, contents: files.Contents, coordinator: Coordinator) -> None:
-        files.add(path, contents, coordinator, self._abandoned)
+        files.add(path, contents, coordinator, self._run_files, self._abandoned)
+        self.committed.append(path)
         if coordinator.rank == 0:
-            checkpoints.prune(path.parent, self._keep)
+            checkpoints.prune(path.parent, self._keep, self._permanent)
 
 
 class _Buffers:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from stoker.cli.report import report
 from stoker.cli.show import show
+from stoker.cli.verify import verify
 from stoker.messages import printable
 from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
@@ -19,8 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    keys, goals = Keys(given.keys), Goals(given.minimize, given.maximize)
     try:
+        if given.command == "verify":
+            return verify(given.script, given.epochs, given.epoch_length)
+        keys, goals = Keys(given.keys), Goals(given.minimize, given.maximize)
         if given.command == "show":
             print(show(given.run, given.x, keys, goals), flush=True)
         else:
@@ -35,8 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _at_least_two(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 2 up")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="stoker", description="Look at runs, also as they train.")
+    parser = argparse.ArgumentParser(prog="stoker", description="Look at runs, and test scripts.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     about = "print where a run stands, its best and last values, and its checkpoints"
@@ -57,6 +66,17 @@ def _parser() -> argparse.ArgumentParser:
         help="ending in .html, .png, .svg, .pdf or .jpg (default: %(default)s)",
     )
     reporting.add_argument("--title", help="(default: the names of the runs)")
+
+    about = "test whether a script, killed and run again, ends as if it had not been"
+    usage = "%(prog)s [--epochs N] [--epoch-length N] -- COMMAND..."
+    verifying = commands.add_parser("verify", usage=usage, help=about, description=about)
+    verifying.add_argument("script", nargs="+", metavar="COMMAND", help="such as python train.py")
+    for flag, default, about in (
+        ("--epochs", 3, "the epochs of each short run"),
+        ("--epoch-length", 4, "the iterations of each epoch and evaluation"),
+    ):
+        about += " (default: %(default)s)"
+        verifying.add_argument(flag, type=_at_least_two, default=default, metavar="N", help=about)
 
     for command in (showing, reporting):
         command.add_argument("-x", metavar="KEY", help="the x axis (default: epoch or iteration)")

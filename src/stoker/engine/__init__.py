@@ -9,4 +9,4 @@ from stoker.engine.hook import RunHook
 from stoker.engine.live_arguments import live
 from stoker.engine.signatures import accepts
 from stoker.engine.state import State, Unstarted
-from stoker.engine.triggers import Trigger, required_trigger
+from stoker.engine.triggers import Trigger, checked_trigger, is_same_trigger, required_trigger

@@ -6,7 +6,13 @@ from functools import partial
 from typing import Any
 
 from stoker.engine.live_arguments import Live
-from stoker.engine.signatures import FIRST, SignatureMismatch, check_runs_when_called, engine_slot
+from stoker.engine.signatures import (
+    FIRST,
+    SignatureMismatch,
+    check_runs_when_called,
+    engine_slot,
+    wants_only_engine,
+)
 from stoker.engine.state import Unstarted
 from stoker.events import Events
 from stoker.messages import describe, name_of, warn
@@ -53,7 +59,7 @@ def prepare_call(
     kwargs: Mapping[str, Any],
     engine_type: type,
 ) -> Call:
-    """Bind the handler's arguments, and the exception or the count that two events bring."""
+    """Bind the handler's arguments, and the value that the `event` brings, unless it is None."""
     has_live = any(isinstance(value, Live) for value in (*args, *kwargs.values()))
 
     def bind(before: tuple[Any, ...] = (), **keywords: Any) -> Call:
@@ -71,8 +77,14 @@ def prepare_call(
 
         return call
 
-    if event != Events.TERMINATE_SINGLE_EPOCH:
-        return bind((Exception("the exception"),) if event == Events.EXCEPTION_RAISED else ())
+    if event is None or event == Events.EXCEPTION_RAISED:
+        return bind(() if event is None else (Exception("the exception"),))
+    if event != Events.TERMINATE_SINGLE_EPOCH:  # The handler may take the value or leave it.
+        if not wants_only_engine(handler, args, kwargs):
+            with suppress(SignatureMismatch):
+                return bind(("the event's value",))
+        without_value = bind()
+        return lambda engine, value: without_value(engine)
     with suppress(SignatureMismatch):
         with_count = bind(iter_counter=0)
         return lambda engine, count: with_count(engine, iter_counter=count)

@@ -8,9 +8,10 @@ from stoker.distributed.voting import Voting
 from stoker.engine.loop_state import LoopState
 from stoker.messages import describe
 
-Reason = Literal["stop", "end_epoch", "pause", "suspend", "save"]
+Reason = Literal["stop", "end_epoch", "pause", "suspend", "save", "safe_point"]
 """The loop acts on the first three after the event that is firing, and on the others at the next
-safe point. "suspend" ends the run without another event, once the run's hook has saved it."""
+safe point. "suspend" ends the run without another event, once the run's hook has saved it.
+"safe_point" asks for no more than a call of the hook, and is for one process only."""
 
 _AFTER_EVENT = ("stop", "end_epoch", "pause")
 

@@ -14,8 +14,6 @@ from stoker.events import ITERATION_EVENTS, Events, Priority, is_event, is_prior
 from stoker.messages import describe, name_of, suggestion
 from stoker.reporting.reports import Reports, Scope
 
-EVENTS_WITH_VALUE = (Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH)
-
 _BEFORE_ALL = (-math.inf, 0)
 _INHERITED: Any = {"step": "iteration", "iteration": "iteration", "outside": "outside"}
 
@@ -64,7 +62,7 @@ class Dispatcher:
         points = self.points(trigger)
         check_handler(_name(points[0].event), handler, args, kwargs)
         # One preparation, and so one warning, for all the events that bring no value.
-        kinds = [point.event if point.event in EVENTS_WITH_VALUE else None for point in points]
+        kinds = [point.event if self.events[point.event].has_value else None for point in points]
         calls = {
             kind: prepare_call(kind, handler, args, kwargs, self._engine_type)
             for kind in dict.fromkeys(kinds)
@@ -75,6 +73,7 @@ class Dispatcher:
             priority = _priority_of(handler) if point.priority is None else point.priority
             when = (point.event, point.filter, priority, self._serial, point.unit, _scope_of(point))
             entry = HandlerEntry(handler, calls[kind], owner, _label(handler, owner), *when)
+            entry.arguments = dict([*enumerate(args), *kwargs.items()])
             self.events[point.event].add(entry)
         return range(first, self._serial + 1)
 

@@ -4,15 +4,16 @@ import inspect
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.distributed import rank
 from stoker.engine.control import Reason, RunControl, StopRequest
-from stoker.engine.dispatcher import EVENTS_WITH_VALUE, Dispatcher
+from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension import Extension
 from stoker.engine.extension_list import ExtensionList, check_extension
-from stoker.engine.fetcher import check_data, reading
+from stoker.engine.fetcher import check_data, is_inside_run, reading
 from stoker.engine.handlers import HandlerInfo, RemovableEventHandle
 from stoker.engine.hook import RunHook
 from stoker.engine.limits import load_position, plan_run, save_position
@@ -20,14 +21,18 @@ from stoker.engine.live_arguments import LiveState
 from stoker.engine.loop import Loop, Pausable
 from stoker.engine.loop_state import LoopState
 from stoker.engine.ranks import Ranks
+from stoker.engine.short_run import shorten
 from stoker.engine.state import State, Unstarted
 from stoker.engine.triggers import Trigger
 from stoker.messages import describe
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.reporting.reports import Reports, reporting_to
 from stoker.reporting.routes import Listener, Source
+from stoker.storage import checkpoints
+from stoker.storage.config import plain_config
 from stoker.storage.folder import Name, RunFolder
-from stoker.storage.record import RunRecord, Start
+from stoker.storage.record import RunRecord, Start, read_record, recording
+from stoker.verification import current_plan
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -49,7 +54,8 @@ class Engine:
     """Calls a step on each batch, fires events, and averages what is reported.
 
     The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files.
-    In a process group, all ranks run it together, unless it is to run `alone`.
+    `config` holds the run's settings, which are recorded there. In a process group, all ranks run
+    it together, unless it is to run `alone`.
 
     >>> engine = Engine(lambda batch: {"double": 2 * batch})
     >>> engine.run([1, 2, 3], max_epochs=2).metrics
@@ -61,16 +67,24 @@ class Engine:
     should_interrupt = _RequestFlag("pause")
 
     def __init__(
-        self, process_function: Callable[..., Any], *, out: Name | None = None, alone: bool = False
+        self,
+        process_function: Callable[..., Any],
+        *,
+        out: Name | None = None,
+        alone: bool = False,
+        config: Any = None,
     ) -> None:
         self.state = State(iteration=Unstarted.of("iteration"), epoch=Unstarted.of("epoch"))
         self.last_event_name: Any = None
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
-        self.files = RunFolder(out)
+        self.files, self._plan = RunFolder(out), current_plan()
+        if self._plan is not None and self.out is not None:
+            self.files = RunFolder(self._plan.redirect(self.files.root))
         self.state_dict_user_keys: list[str] = []
         """Append the names of your own attributes of the state, to have them saved."""
 
-        self.run_record = RunRecord()
+        self._config = plain_config(config)
+        self.run_record = RunRecord(config=self._config)
         reports, loop_state = Reports(self.state), LoopState(self.state)
         self.dispatcher = Dispatcher(reports, Engine)
         self.control = RunControl(loop_state, self.dispatcher.wake)
@@ -100,6 +114,9 @@ class Engine:
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
+        if self._plan is not None:
+            limits = shorten(self, self._plan, data, (max_epochs, max_iters, epoch_length))
+            max_epochs, max_iters, epoch_length = limits
         if self._generator is None:
             self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
         with self.ranks.joined(self.loop.step, self.extensions):
@@ -107,7 +124,11 @@ class Engine:
             try:
                 with self.loop.hook.enclose(self):
                     if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
-                        with reporting_to(self.loop.reports), reading(self.state.dataloader):
+                        with (
+                            self._recording(),
+                            reporting_to(self.loop.reports),
+                            reading(self.state.dataloader),
+                        ):
                             next(run, None)
             except StopRequest:
                 if not self.control.get("suspend"):  # It belongs to a run that encloses this one.
@@ -209,7 +230,7 @@ class Engine:
     def fire_event(self, event_name: Any) -> None:
         """Run the handlers of a registered event now."""
         handlers = self.dispatcher.handlers_of(event_name)
-        self.dispatcher.fire(self, handlers, *[None] * (handlers.event in EVENTS_WITH_VALUE))
+        self.dispatcher.fire(self, handlers, *[None] * handlers.has_value)
 
     def defer(self, callback: Callable[[Any], object]) -> None:
         """Call `callback(engine)` once, later in the event that is firing, at its priority.
@@ -266,6 +287,8 @@ class Engine:
         resumes = not is_paused and loop.hook.has_saved_run(self)
         if resumes and limits[:2] != (None, None):
             state.max_epochs = state.max_iters = None  # The counters come from the save.
+        elif not is_paused and not resumes and not self.should_terminate:
+            loop.state.reopen_broken_epoch()
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         restarts = plan_run(state, data, *limits, paused=is_paused, may_be_empty=is_shared)
         loop.state.counters = state  # The user may have replaced it.
@@ -277,15 +300,37 @@ class Engine:
             state.dataloader = data
         if self._generator is None:
             start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
-            self.run_record = RunRecord(start)
+            self._begin_record(start)
             self.files.start(start == "fresh")
             loop.reset(start == "fresh")
             if not loop.hook.restore(self, data):
                 return None
+            if self._keeps_record():
+                limit = state.max_epochs if state.max_iters is None else state.max_iters
+                self.run_record.add_start(state.iteration, limit, self.files)
             self._generator = self._run_and_close()
         verb = "goes on" if state.iteration else "starts"
         self.logger.info("Run %s at iteration %d.", verb, state.iteration)
         return self._generator
+
+    def _begin_record(self, start: Start) -> None:
+        earlier, self.run_record = self.run_record, RunRecord(start, self._config)
+        found = read_record(self.files.root) if self._keeps_record() else None
+        self.files.earlier_record = None if start == "continued" else found
+        if start == "continued":
+            self.run_record.load_state_dict(
+                found if found and not earlier.starts else earlier.state_dict()
+            )
+
+    def _keeps_record(self) -> bool:
+        """An evaluator that shares the folder of a training run leaves that run's record alone."""
+        if self.out is None or not self.files.is_writer or is_inside_run():
+            return False
+        is_own_folder = self.files.is_claimed() or self._config is not None
+        return is_own_folder or not self.files.path(checkpoints.FOLDER).exists()
+
+    def _recording(self) -> AbstractContextManager[None]:
+        return recording(self.files, self.run_record) if self._keeps_record() else nullcontext()
 
     def _run_and_close(self) -> Pausable:
         self.extensions.are_running = True
@@ -295,6 +340,7 @@ class Engine:
             raise
         except BaseException as error:
             self.ranks.leave()  # The run ends here, whatever a handler makes of the error.
+            self.run_record.status = "failed" if isinstance(error, Exception) else "suspended"
             if not self.loop.handle_exception(self, error):
                 raise
         finally:

@@ -1,7 +1,8 @@
 """The base class of extensions."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -64,7 +65,11 @@ class Extension:
     reports_any_key = True
     """False if it never reports, or if it is a WRITER that reports the same keys in every call."""
     owned_data: Iterable[Any] | None = None
-    """Data that it reads itself. Checkpoints hold the RNG state of that data's generators."""
+    """Data that it reads itself. Checkpoints hold what the run changes on that data."""
+    owned_files: Sequence[str | os.PathLike[str]] = ()
+    """Files of the run's folder that it replaces whole. Checkpoints hold and restore them."""
+    wants_to_stop = False
+    """Whether it has ended the run, and would do so again with its present settings."""
     run_hook: RunHook | None = None
     """How it saves and resumes the whole run, if it does. An engine has at most one."""
 
@@ -99,6 +104,12 @@ class Extension:
 
     def before_save(self, engine: "Engine", parameters: Mapping[str, Tensor]) -> None:
         """Check the named objects' parameters before a save, and raise to prevent it."""
+
+    def after_new_schedule(self, optimizer: Any, new_rates: Sequence[bool | None]) -> None:
+        """A resume with changes has worked out the optimizer's rates anew, from the script's.
+
+        `new_rates` says of each group whether its base rate is new, or None if it was left alone.
+        """
 
     def after_resume(self, engine: "Engine") -> None:
         """Called on a resume, after STARTED's handlers, once the saved state is final."""

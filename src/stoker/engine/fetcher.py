@@ -81,6 +81,10 @@ def reading(data: object) -> Iterator[None]:
         _being_read.reset(token)
 
 
+def is_inside_run() -> bool:
+    return bool(_being_read.get())
+
+
 def check_data(data: object) -> None:
     if data is not None and not isinstance(data, Iterable):
         fix = "Wrap a dataset in a DataLoader." if hasattr(data, "__getitem__") else ""

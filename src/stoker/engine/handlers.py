@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from stoker.engine.binding import Call
 from stoker.engine.extension import Extension
-from stoker.events import CountFilter, Filter
+from stoker.events import CountFilter, Events, Filter
 from stoker.reporting.reports import Scope
 
 _NEVER: float = 2**30 - 1
@@ -57,6 +57,7 @@ class HandlerEntry:
     serial: int  # Counts attachments. The entries of one tuple trigger share it.
     unit: str | None  # The unit of that tuple, if there was one.
     scope: Scope | None  # That of its reports. None on a user's event, which may fire anywhere.
+    arguments: dict[int | str, Any] = field(default_factory=dict)  # Those it was attached with.
     has_run: bool = False
     skip_from: int = 0
     skip_until: float = 0  # Its filter passes no count in `range(skip_from, skip_until)`.
@@ -78,10 +79,12 @@ class HandlerList:
     The range has both ends, so that it stays right if a handler sets the counter back.
     """
 
-    __slots__ = ("counter", "entries", "event", "skip_from", "skip_until")
+    __slots__ = ("counter", "entries", "event", "has_value", "skip_from", "skip_until")
 
     def __init__(self, event: Any, counter: str | None) -> None:
         self.event, self.counter = event, counter
+        self.has_value = event in (Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH)
+        """Whether the event brings its handlers a value, such as the exception."""
         self.entries: list[HandlerEntry] = []
         self.skip_from = 0
         self.skip_until: float = 0

@@ -29,6 +29,9 @@ class RunHook:
     def after_started(self, engine: Any) -> None:
         """STARTED's handlers have run. The loop goes on from where `engine.loop.state` says."""
 
+    def after_resume(self, engine: Any) -> None:
+        """The saved run is restored whole, and each extension's `after_resume` has run."""
+
     def safe_point(self, engine: Any, save: bool) -> bool:
         """All handlers of an iteration or an epoch have run. Return whether the run is now saved.
 

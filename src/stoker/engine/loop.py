@@ -12,6 +12,7 @@ from stoker.engine.extension_list import ExtensionList
 from stoker.engine.fetcher import END, DataFetcher, set_epoch
 from stoker.engine.handlers import HandlerList
 from stoker.engine.hook import RunHook
+from stoker.engine.long_epochs import long_epoch_check, warn_of_long_epoch
 from stoker.engine.loop_state import LoopState
 from stoker.engine.signatures import step_takes_engine
 from stoker.events import Events
@@ -39,6 +40,7 @@ class Loop:
         self._control, self._dispatcher, self._extensions = control, dispatcher, extensions
         self._events, self._iteration_completed = dispatcher.events, dispatcher.per_iteration[-1]
         self._epoch_started_at, self._finishes_epoch = 0.0, True
+        self._epoch_check_at = 0  # The iteration at which to warn if no epoch has ended.
 
     def _run_epochs(self, engine: Any) -> Pausable:
         """The loop itself. Each `yield from` is a place where a request may stop or pause it."""
@@ -100,7 +102,7 @@ class Loop:
             self.state.epochs_are_equal = True
         # After `load_state_dict` a run finishes its epoch. After `terminate` it begins a new one.
         self._finishes_epoch = not self._control.get("stop")
-        self._control.clear("stop", "end_epoch", "pause", "save")
+        self._control.clear("stop", "end_epoch", "pause", "save", "safe_point")
         self.state.in_epoch = self.state.ends_epoch = False
 
     def run(self, engine: Any) -> Pausable:
@@ -121,6 +123,7 @@ class Loop:
         is_skipped = self._control.get("stop") == "skip_completed"
         self._complete(engine, Events.COMPLETED, self._control.started_at, is_skipped)
         self.hook.finish(engine, stopped_early)
+        engine.run_record.status = "stopped" if stopped_early else "finished"
         engine.logger.info("Run finished in %.3f s.", engine.state.times["COMPLETED"])
 
     def is_ending(self) -> bool:
@@ -144,6 +147,11 @@ class Loop:
         self._dispatcher.fire(engine, handlers)
         handlers.update_skip()
         if handlers is self._iteration_completed:
+            if self._epoch_check_at:
+                handlers.skip_until = min(handlers.skip_until, self._epoch_check_at)
+                if engine.state.iteration >= self._epoch_check_at:
+                    self._epoch_check_at = 0
+                    warn_of_long_epoch(engine)
             if voting := self._control.voting:
                 handlers.skip_until = min(handlers.skip_until, voting.next_vote)
             if self._control.requests or (voting and engine.state.iteration >= voting.next_vote):
@@ -169,6 +177,7 @@ class Loop:
         ends_epoch = self.state.ends_epoch or "end_epoch" in requests
         if ends_epoch and not requests.keys() & {"stop", "pause"}:
             return
+        requests.pop("safe_point", None)
         save = bool(requests.pop("save", False) or "suspend" in requests)
         if self.hook.safe_point(engine, save) and "suspend" in requests:
             raise StopRequest("suspend")
@@ -176,7 +185,7 @@ class Loop:
     def _start_run(self, engine: Any) -> Pausable:
         self._control.started_at = self._epoch_started_at = time.perf_counter()
         engine.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
-        resumes = engine.run_record.start == "resumed"
+        resumes = engine.run_record.is_restored
         entries = self._dispatcher.entries(Events.STARTED) if resumes else []
         once = [e for e in entries if e.handler is e.owner and not e.owner.runs_on_resume]
         # On a resume, what the first start reported is in the save.
@@ -186,6 +195,8 @@ class Loop:
         if resumes:
             self._extensions.call_each(lambda extension: extension.after_resume(engine))
             self.fetcher.keeps_data = True
+            self.hook.after_resume(engine)
+        self._epoch_check_at = long_epoch_check(engine)
         self._control.vote()
         if not self.state.in_epoch:
             yield from self._obey(engine)
@@ -222,6 +233,7 @@ class Loop:
                 raise
 
     def _end_epoch(self, engine: Any) -> None:
+        self._epoch_check_at = 0
         while self._control.vote(has_batches=False):  # Other ranks may have more batches.
             if engine.should_terminate:
                 self._abandon_epoch(engine)

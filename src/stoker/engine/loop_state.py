@@ -29,6 +29,16 @@ class LoopState:
         """Whether the iteration under way is the last of its epoch."""
         return self.epoch_iteration == self.counters.epoch_length
 
+    def reopen_broken_epoch(self) -> None:
+        """After an error or Ctrl-C in mid-epoch, have the next run finish that epoch.
+
+        A run of one epoch, such as an evaluation, starts again.
+        """
+        state = self.counters
+        is_short = not state.epoch_length or state.iteration < state.epoch * state.epoch_length
+        if self.in_epoch and is_short and state.max_epochs != 1 and not self.is_last_iteration():
+            state.epoch, self.in_epoch = state.epoch - 1, False
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "iteration": int(self.counters.iteration),

@@ -74,6 +74,16 @@ def step_takes_engine(step: Callable[..., Any]) -> bool:
     )
 
 
+def wants_only_engine(
+    handler: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether it has room for one more argument, and that one's name asks for the engine."""
+    signature = signature_of(handler)
+    if signature is None or accepts(signature, (None, None, *args), kwargs):
+        return False
+    return any(map(_suggests_engine, list(signature.parameters.values())[:1]))
+
+
 def engine_slot(
     handler: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], engine_type: type
 ) -> str | None:

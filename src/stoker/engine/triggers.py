@@ -4,7 +4,16 @@ import math
 from numbers import Real
 from typing import Any, NamedTuple
 
-from stoker.events import CountFilter, Event, Events, EventsList, Filter, Periodic, split_events
+from stoker.events import (
+    CountFilter,
+    Event,
+    Events,
+    EventsList,
+    Filter,
+    Periodic,
+    is_event,
+    split_events,
+)
 from stoker.messages import describe
 
 Trigger = tuple[float, str] | list[Any] | Event | EventsList | str
@@ -51,11 +60,36 @@ def points_of(trigger: Any) -> list[Point]:
     ]
 
 
+def is_same_trigger(one: Any, other: Any) -> bool:
+    """Events themselves compare by name alone."""
+    counts = [
+        [
+            (
+                p.event,
+                p.unit,
+                vars(p.filter) if isinstance(p.filter, CountFilter) else p.unit or p.filter,
+            )
+            for p in points
+        ]
+        for points in map(points_of, (one, other))
+    ]
+    return counts[0] == counts[1]
+
+
 def required_trigger(trigger: Trigger) -> Trigger:
     """Refuse None, which the engine would take to mean never."""
     if trigger is None:
         raise ValueError(invalid_trigger(trigger))
     return trigger
+
+
+def checked_trigger(name: str, trigger: Any) -> Trigger:
+    """For an argument that is attached only later. An engine checks its own events then."""
+    if not all(
+        is_event(point.event) or isinstance(point.event, str) for point in points_of(trigger)
+    ):
+        raise ValueError(f"{name}= is wrong: {invalid_trigger(trigger)}")
+    return trigger  # type: ignore[no-any-return]
 
 
 def invalid_trigger(trigger: object) -> str:

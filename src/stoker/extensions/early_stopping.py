@@ -29,10 +29,14 @@ class EarlyStopping(Monitor):
         self._patience = whole_number("patience", patience, 1)
         self._min_delta = non_negative("min_delta", min_delta)
 
+    @property
+    def wants_to_stop(self) -> bool:  # type: ignore[override]
+        return bool(self._bad_looks >= self._patience)
+
     def _threshold_for(self, best: float) -> float:
         return best - self._min_delta
 
     def _after_look(self, improved: bool, engine: Engine | None) -> None:
-        if engine and self._bad_looks >= self._patience and not engine.should_terminate:
+        if engine and self.wants_to_stop and not engine.should_terminate:
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

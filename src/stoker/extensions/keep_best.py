@@ -37,7 +37,7 @@ class KeepBest(Monitor):
     ) -> None:
         super().__init__(minimize, maximize, trigger)
         check_model(model)
-        self._model, self._filename = model, filename
+        self._model, self._filename, self.owned_files = model, filename, [filename]
 
     def attach(self, engine: Engine) -> None:
         engine.files.claim(self._filename, self)

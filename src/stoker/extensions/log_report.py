@@ -77,7 +77,7 @@ class LogReport(Extension):
         # Only handlers at -inf run later. They may raise, which must not cost the last row.
         first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
-        not_resumed = Events.STARTED(lambda engine, _: engine.run_record.start != "resumed")
+        not_resumed = Events.STARTED(lambda engine, _: not engine.run_record.is_restored)
         engine.add_event_handler(not_resumed, self._open)
         engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
         for ending in (Events.TERMINATE, Events.COMPLETED):

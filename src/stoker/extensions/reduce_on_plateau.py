@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from stoker.arguments import check_optimizer, non_negative, whole_number
+from stoker.checkpointing.optimizers import set_option
 from stoker.engine import Engine, Trigger
 from stoker.extensions.monitor import Monitor
 from stoker.messages import describe, warn
@@ -80,15 +81,25 @@ class ReduceOnPlateau(Monitor):
         self._look(float(number), None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "cooling": self._cooling}
+        return {**super().state_dict(), "cooling": self._cooling, "scales": dict(self._scales)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._cooling: int = state["cooling"]
+        self._scales: dict[int, float] = dict(state.get("scales", {}))  # All reductions, by group.
+
+    def after_new_schedule(self, optimizer: Any, new_rates: Sequence[bool | None]) -> None:
+        """A new schedule is lowered as the old one was. A new base rate is taken as it is."""
+        for number, is_new in enumerate(new_rates if optimizer is self._optimizer else ()):
+            if is_new:
+                self._scales.pop(number, None)
+            elif is_new is not None and number in self._scales:
+                group = optimizer.param_groups[number]
+                set_option(group, "lr", float(group["lr"]) * self._scales[number])
 
     def _reset(self) -> None:
         super()._reset()
-        self._cooling = 0
+        self._cooling, self._scales = 0, {}
 
     def _threshold_for(self, best: float) -> float:
         if not self._relative:
@@ -107,14 +118,11 @@ class ReduceOnPlateau(Monitor):
         groups = self._optimizer.param_groups
         # All are read first, because groups may share one tensor.
         rates = [float(group["lr"]) for group in groups]
-        for group, rate, floor in zip(groups, rates, self._floors(len(groups)), strict=False):
+        for number, (rate, floor) in enumerate(zip(rates, self._floors(len(groups)), strict=False)):
             lower = max(rate * self._factor, floor)
-            if rate - lower <= self._eps:
-                continue
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].detach().fill_(lower)  # Compiled steps hold on to the tensor.
-            else:
-                group["lr"] = lower
+            if rate - lower > self._eps:
+                set_option(groups[number], "lr", lower)
+                self._scales[number] = self._scales.get(number, 1.0) * lower / rate
 
     def _floors(self, count: int) -> list[float]:
         if not isinstance(self._min_lr, list):

@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stoker.engine import Engine, Extension, Trigger
-from stoker.messages import describe
+from stoker.engine import Engine, Extension, Trigger, is_same_trigger
+from stoker.messages import describe, warn
 
 
 class Schedule(Extension):
@@ -39,6 +39,16 @@ class Schedule(Extension):
         self._scheduler, self.trigger = scheduler, trigger
         self.state_key = f"{self.state_key or type(self).__name__}({type(scheduler).__name__})"
 
+    def attach(self, engine: Engine) -> None:
+        for other in engine.extensions:
+            if isinstance(other, Schedule) and self._repeats(other):
+                warn(
+                    f"this engine has a Schedule of a {type(self._scheduler).__name__} on the same "
+                    "optimizer and trigger already, so the rate will be stepped twice. If a "
+                    "notebook's cell has run again, run the cell that makes the engine first."
+                )
+                return
+
     def __call__(self, engine: Engine) -> None:
         self._scheduler.step()
 
@@ -47,3 +57,8 @@ class Schedule(Extension):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._scheduler.load_state_dict(state["scheduler"])
+
+    def _repeats(self, other: "Schedule") -> bool:
+        schedulers = (self._scheduler, other._scheduler)  # noqa: SLF001
+        kinds = [(type(each), id(getattr(each, "optimizer", each))) for each in schedulers]
+        return kinds[0] == kinds[1] and is_same_trigger(self.trigger, other.trigger)

@@ -10,7 +10,8 @@ from typing import Any
 
 from stoker.log.rows import Row
 from stoker.messages import describe, suggestion
-from stoker.storage.folder import local_path
+from stoker.storage.folder import RECORD, local_path
+from stoker.storage.record import read_record
 
 _USUAL = ("log", "log.jsonl", "log.json")
 _LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml)?", re.IGNORECASE)
@@ -77,7 +78,9 @@ def find_log(path: str | os.PathLike[str]) -> Path:
 
 def logs_in(folder: Path) -> list[Path]:
     """The files in the folder that are named like logs."""
-    likely = (path for path in folder.iterdir() if _LIKELY.fullmatch(path.name))
+    likely = [path for path in folder.iterdir() if _LIKELY.fullmatch(path.name)]
+    if read_record(folder) is not None:
+        likely = [path for path in likely if path.name != RECORD]
     return sorted(path for path in likely if path.suffix not in _OTHER_SUFFIXES and path.is_file())
 
 

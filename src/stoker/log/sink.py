@@ -45,6 +45,8 @@ class Sink:
     """The media that it shows, among those keys. None means all media, under any key."""
     lightweight: bool = False
     """Whether it only reads rows and limits its own time. It then gets the log's own, untimed."""
+    is_remote: bool = False
+    """Whether it sends rows out of the run's folder, as to a server. `stoker verify` drops it."""
     state_key: str = "sink"
     """The name that its state is saved under. Sinks that share one are told apart by order."""
 

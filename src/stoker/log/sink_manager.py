@@ -13,6 +13,7 @@ from stoker.media import Media, kind_of
 from stoker.messages import describe, name_of, suggestion, warn
 from stoker.reporting.keys import Keys
 from stoker.reporting.window import sharing
+from stoker.verification import current_plan
 
 SinksLike = Callable[[Row], object] | Iterable[Callable[[Row], object]]
 
@@ -77,6 +78,8 @@ class SinkManager:
     def __init__(self, to: SinksLike) -> None:
         given = to if isinstance(to, Iterable) and not callable(to) else [to]
         self._sinks = [_GuardedSink(sink) for sink in given]
+        if current_plan() is not None:
+            self._sinks = [each for each in self._sinks if not each.sink.is_remote]
         self._outputs = [s.sink.output_name for s in self._sinks if s.sink.output_name]
         self._stateful: dict[str, list[_GuardedSink]] = {}
         for each in self._sinks:

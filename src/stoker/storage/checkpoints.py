@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.messages import warn
-from stoker.storage.manifest import Damaged, check, read_manifest
+from stoker.storage.manifest import MANIFEST, Damaged, check, read_manifest
 
 FOLDER = "checkpoints"
 OBJECTS = "objects.pt"
@@ -59,6 +59,22 @@ def newest_whole(folder: Path) -> Found | None:
     return None
 
 
+def open_any(folder: Path, asker: str, shown: str) -> Found:
+    """The checkpoint in this folder, or the newest whole one if it is a run's folder."""
+    if (folder / MANIFEST).exists() and (folder / OBJECTS).exists():
+        try:
+            return Found(folder, check(folder), [])
+        except Damaged as damage:
+            raise RuntimeError(f"the checkpoint {shown} is damaged: {damage}.") from None
+    found = newest_whole(folder / FOLDER) or newest_whole(folder)
+    if found is None:
+        raise FileNotFoundError(
+            f"{shown} {'has no checkpoint' if folder.exists() else 'does not exist'}. Give {asker} "
+            "the folder that was given as Engine(step, out=...), with a Checkpoint attached."
+        )
+    return found
+
+
 def rename_damaged(damaged: list[Path]) -> None:
     """Rename damaged checkpoints, so that the user can look at them and `keep` ignores them."""
     for path in damaged:
@@ -77,17 +93,30 @@ def next_name(folder: Path, iteration: int) -> str:
     return f"{serial:06}-iteration-{iteration}"
 
 
-def prune(folder: Path, keep: int | None) -> None:
+def prune(folder: Path, keep: int | None, permanent: set[str]) -> None:
     """Keep the newest of each of the last `keep` iterations that have one.
+
+    One that is marked to stay gives way only to a later such one of its iteration. `permanent`
+    remembers their names from call to call.
 
     If the handlers of the run's end have changed the objects, as by loading the best weights, the
     checkpoint from before them stays too. A longer run goes on from that one.
     """
+
+    def stays(path: Path) -> bool:
+        with suppress(Damaged):
+            if path.name not in permanent and read_manifest(path).get("permanent"):
+                permanent.add(path.name)
+        return path.name in permanent
+
     kept: dict[int, Path] = {}
     for stored in stored_in(folder):
-        if stored.iteration not in kept and (keep is None or len(kept) < keep):
+        later = kept.get(stored.iteration)
+        if later is None and (keep is None or len(kept) < keep or stays(stored.path)):
             kept[stored.iteration] = stored.path
-        elif not (later := kept.get(stored.iteration)) or not _precedes_ending(stored.path, later):
+        elif later is None or not (
+            _precedes_ending(stored.path, later) or (stays(stored.path) and not stays(later))
+        ):
             # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
             discarded = stored.path.rename(folder / f"{_DISCARDED}-{stored.path.name}")
             shutil.rmtree(discarded, ignore_errors=True)  # NFS keeps a file that is being read.
@@ -110,7 +139,7 @@ def _precedes_ending(earlier: Path, later: Path) -> bool:
         return False
     shared = [name for name in after["files"] if name == OBJECTS or name.endswith(".distcp")]
     differs = any(before["files"].get(name) != after["files"][name] for name in shared)
-    return differs and (before["status"], after["status"]) == ("running", "completed")
+    return differs and before["status"] == "running" != after["status"]
 
 
 def clear_up(folder: Path) -> None:

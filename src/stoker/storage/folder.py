@@ -1,6 +1,7 @@
 """The run's folder: its files are written atomically, and never over another run's."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ from typing import Any, BinaryIO
 from stoker.messages import describe
 
 Name = str | os.PathLike[str]
+
+RECORD = "run.json"
 
 
 def local_path(name: Name) -> Path:
@@ -42,6 +45,8 @@ class RunFolder:
         self._earlier: Path | None = None
         self._found: list[str] = []  # What the folder held when this run started.
         self._kept: dict[Path, bool] | None = None  # After a resume: see `restore`.
+        self.earlier_record: dict[str, Any] | None = None
+        """The record of the run that had the folder before. It follows that run's files."""
 
     def claim(self, name: Name, owner: object) -> None:
         """Reserve a name for an extension, in its `attach`, so that mistakes show there."""
@@ -79,6 +84,12 @@ class RunFolder:
         """Declare that a file that is there belongs to this run, as after loading saved state."""
         self._ours.add(self.path(name))
 
+    def disown(self, name: Name) -> None:
+        """Declare that the file there is not this run's, so that `write` sets it aside."""
+        self._ours.discard(path := self.path(name))
+        if self._kept is not None:
+            self._kept[path] = False
+
     def set_aside(self, name: Name) -> None:
         """Move a file that another run left into `earlier/1`, `earlier/2`, ...
 
@@ -100,6 +111,9 @@ class RunFolder:
         target = self._earlier / path.relative_to(self.root)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
+        if self.earlier_record is not None:
+            record, self.earlier_record = self.earlier_record, None
+            (self._earlier / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
 
     @contextmanager
     def write(self, name: Name, *, sync: bool = True) -> Iterator[BinaryIO]:
@@ -138,6 +152,10 @@ class RunFolder:
             self._ours.clear()
             self._earlier = self._kept = None
             self._found = [] if self._root is None else os.listdir(self._root)
+
+    def is_claimed(self, name: Name | None = None) -> bool:
+        """Whether an extension has claimed this name, or without one any name."""
+        return bool(self._claims) if name is None else self.path(name) in self._claims
 
     def claimed_by(self, owner: object) -> list[str]:
         return [self._name(path) for path, by in self._claims.items() if by is owner]

@@ -37,6 +37,7 @@ def create_supervised_evaluator(
     model_fn: Callable[[Any, Any], Any] = call_model,
     *,
     out: Name | None = None,
+    config: Any = None,
 ) -> Engine:
     """An engine that runs the model on batches of `(x, y)`, in eval mode and without gradients.
 
@@ -79,7 +80,7 @@ def create_supervised_evaluator(
             measures.update(output, y_pred, y)
         return output
 
-    evaluator = Engine(step, out=out)
+    evaluator = Engine(step, out=out, config=config)
     measures.attach(evaluator)
     if replicas.sharded:
         passes = ExtraForwardPasses([model], lambda batch: forward(prepare(batch)[0]))

@@ -47,6 +47,7 @@ def create_supervised_trainer(
     *,
     out: Name | None = None,
     clip_grad_norm: float | None = None,
+    config: Any = None,
 ) -> Engine:
     """An engine that trains on batches of `(x, y)` to lower `loss_fn(model(x), y)`.
 
@@ -95,7 +96,7 @@ def create_supervised_trainer(
             accumulation.add(engine, loss, size)
         return output_transform(x, y, y_pred, loss)
 
-    trainer = Engine(step, out=out)
+    trainer = Engine(step, out=out, config=config)
     trainer.extend(accumulation)
     if update.scaler is not None:
         trainer.state.scaler = update.scaler

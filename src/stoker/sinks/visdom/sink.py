@@ -26,7 +26,7 @@ class Visdom(Sink):
     """
 
     media_types = (Image, Vector, Histogram, Text)
-    lightweight = True
+    lightweight = is_remote = True
 
     def __init__(
         self,

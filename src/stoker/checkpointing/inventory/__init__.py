@@ -1,0 +1,1 @@
+"""Notices whatever a run has changed, restores what it can, and names the rest."""

@@ -1,0 +1,278 @@
+"""Short texts that describe values, and differ when the values do. A hash follows the `#`."""
+
+import contextlib
+import ctypes
+import gc
+import io
+import itertools
+import marshal
+import operator
+import os
+from collections.abc import Callable, Container, Iterator
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from stoker.checkpointing.checksum import full_checksum, is_dense, sampled_checksum
+from stoker.checkpointing.inventory import kinds
+from stoker.data.seeding import Seeding
+from stoker.distributed.fsdp import is_sharded
+from stoker.rng import generator_state
+from stoker.torch_internals import tensor_version
+
+SAMPLE_VALUES = 4096
+
+_LONGEST_TEXT, _SAMPLE_ITEMS, _MOST_IDENTITIES, _CHUNK = 60, 64, 200_000, 2**18
+_MARSHALLED = (int, float, bool, str, bytes, type(None))
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+
+
+class Contents(NamedTuple):
+    """What is in a long container."""
+
+    digest: str
+    size: int  # In bytes, roughly.
+    inner: dict[int, Any]  # The mutable objects, by id.
+
+
+class NotBulk(Exception):
+    """A container holds something that needs an entry of its own, such as a module."""
+
+
+def shown(digest: str) -> str:
+    return digest.rpartition("#")[0] or digest
+
+
+def atom_digest(value: Any) -> str:
+    if isinstance(value, np.generic) and not isinstance(value, np.void):
+        return f"{value!s}#{value.dtype}"
+    text = hex(value) if isinstance(value, int) and value.bit_length() > 999 else repr(value)
+    if len(text) <= _LONGEST_TEXT and "#" not in text:
+        return text
+    return f"{text[:_LONGEST_TEXT]}#{_hash(text)}"
+
+
+def bytes_in(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return value.numel() * value.element_size() if is_dense(value) else 0
+
+
+def tensor_digest(value: Any, is_sampled: bool) -> str:
+    is_array, form = isinstance(value, np.ndarray), tensor_form_of(value)
+    name = f"{'an array' if is_array else 'a tensor'} of shape {tuple(value.shape)}"
+    if not is_array and is_sharded(value):
+        value = value.to_local()
+    count = value.size if is_array else value.numel()
+    if is_array:
+        value = np.asarray(value)
+        part = value.flat[:: count // SAMPLE_VALUES | 1] if is_sampled else value
+        if value.dtype.hasobject:
+            return f"{name}#{sampled_checksum(part.tolist()):x}"
+        checksum = xxhash.xxh3_64_intdigest(
+            np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+        )
+    elif is_sampled and is_dense(value):
+        positions = torch.arange(0, count, count // SAMPLE_VALUES | 1, device=value.device)
+        value = value.detach()
+        checksum = full_checksum(
+            value.view(-1)[positions] if value.is_contiguous() else value.take(positions)
+        )
+    else:
+        checksum = 0 if value.is_meta else full_checksum(value)
+    if count == 1 and (is_array or is_dense(value)):
+        name = f"{'array' if is_array else 'tensor'}({value.item()!r})"
+    return f"{name}#{checksum:x} {form}"
+
+
+def tensor_form(digest: str) -> str:
+    """The part of a tensor's digest that gives its shape and type."""
+    return digest.rpartition("#")[2].partition(" ")[2].removesuffix(" shared")
+
+
+def tensor_form_of(value: Any) -> str:
+    return f"{tuple(value.shape)} {value.dtype}"
+
+
+def rng_state_of(value: Any) -> Any:
+    if isinstance(value, Seeding):
+        return value.passes.state_dict() | {"epoch": value.epoch}
+    return generator_state(value)
+
+
+def generator_digest(value: Any) -> str:
+    state = rng_state_of(value)
+    is_tensor = isinstance(state, torch.Tensor)
+    return f"a random generator#{full_checksum(state) if is_tensor else state_checksum(state):x}"
+
+
+def state_checksum(state: Any) -> int:
+    """Of every entry in a `state_dict`, with large tensors sampled."""
+    if isinstance(state, dict):
+        state = list(state.items())
+    if isinstance(state, list | tuple) and not set(map(type, state)).issubset(_MARSHALLED):
+        state = list(map(state_checksum, state))
+    elif isinstance(state, torch.Tensor | np.ndarray):
+        state = tensor_digest(state, is_sampled=True)
+    elif not isinstance(state, list | tuple) and kinds.kind_of(type(state)) != "atom":
+        state = type(state).__name__
+    return xxhash.xxh3_64_intdigest(ascii(state).encode())
+
+
+def container_name(container: object) -> str:
+    count = kinds.length_of(container)
+    return f"a {type(container).__name__} of {count:,} item{'s' * (count != 1)}"
+
+
+def contents_of(
+    container: object, seen: Container[int], is_plain: Callable[[type], bool], most_bytes: float
+) -> Contents | None:
+    """Reads all of it, one level of nesting at a time. None if it is larger than `most_bytes`.
+
+    `is_plain` says whether to read an object's attributes, and raises `NotBulk` if it must.
+    """
+    digest, size, inner = xxhash.xxh3_64(), 0, dict[int, Any]()
+    level: list[Any] = [container]
+    while level:
+        size += 8 * len(level)
+        types, below = list(map(type, level)), list[Any]()
+        for cls in dict.fromkeys(types):
+            mask = bytes(map(operator.is_, types, itertools.repeat(cls)))
+            items, kind = list(itertools.compress(level, mask)), kinds.kind_of(cls)
+            digest.update(cls.__name__.encode() + mask)
+            if kind not in ("atom", "tuple"):
+                fresh = dict(zip(map(id, items), items, strict=True))
+                items = [
+                    item
+                    for key, item in fresh.items()
+                    if key not in inner and (key not in seen or item is container)
+                ]
+                inner.update(zip(map(id, items), items, strict=True))
+            if kind == "tensor":
+                size += sum(map(operator.attrgetter("nbytes"), items))
+            elif kind in ("tuple", "container", "bulk"):
+                lengths = list(map(kinds.base_of(cls).__len__, items))
+                if size + 8 * sum(lengths) > most_bytes:
+                    return None
+                digest.update(marshal.dumps(lengths, 2))
+            if size > most_bytes:
+                return None
+            if items:
+                below += _read(items, kind, digest, is_plain)
+        level = below
+    return Contents(f"{container_name(container)}#{digest.hexdigest()}", size, inner)
+
+
+def sample_of(container: Any) -> list[Any]:
+    """Some items from all over a list, and from both ends of any other container."""
+    base, count = kinds.base_of(type(container)), kinds.length_of(container)
+    if base in (list, tuple):
+        spread = base.__getitem__(container, slice(None, None, count // _SAMPLE_ITEMS | 1))
+        return [*spread, base.__getitem__(container, -1)]
+    if base in (set, frozenset):  # Their order differs from process to process.
+        return []
+    items = base.values(container) if issubclass(base, dict) else container
+    ends = (iter(items), reversed(items))
+    return [item for end in ends for item in itertools.islice(end, _SAMPLE_ITEMS // 2)]
+
+
+def identity_of(value: Any) -> int:
+    """A number that changes with most changes that a sample misses. It is this process's own."""
+    if isinstance(value, torch.Tensor):
+        return 0 if value.is_inference() else tensor_version(value)
+    if isinstance(value, list):
+        # A list ends with a pointer to its items' addresses, and their number. Python would take
+        # twenty times as long to read them.
+        start = id(value) + list.__basicsize__ - 2 * _POINTER
+        addresses: Any = ctypes.POINTER(ctypes.c_char).from_address(start)
+        digest = xxhash.xxh3_64()
+        for offset in range(0, list.__len__(value) * _POINTER, _CHUNK):
+            digest.update(addresses[offset : min(offset + _CHUNK, list.__len__(value) * _POINTER)])
+        return digest.intdigest()
+    if isinstance(value, np.ndarray) or kinds.length_of(value) > _MOST_IDENTITIES:
+        return 0
+    return hash(tuple(map(id, kinds.values_in(value))))
+
+
+def position_of(iterator: Any, depth: int = 6) -> list[Any]:
+    """Numbers that change as it advances."""
+    cls, position = type(iterator), list[Any]()
+    if issubclass(cls, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):
+            return [os.lseek(iterator.fileno(), 0, os.SEEK_CUR)]
+        return []
+    members = list(kinds.attributes_of(iterator).values())
+    if cls is GeneratorType and (frame := iterator.gi_frame) is not None:
+        position.append(frame.f_lasti)
+        members += frame.f_locals.values()
+    if cls is itertools.count:
+        position.append(repr(iterator))
+    elif not members and kinds.defines(cls, "__length_hint__"):
+        position.append(operator.length_hint(iterator))
+    position += [member for member in members if type(member) in (int, float)]
+    for held in gc.get_referents(iterator):
+        if type(held) is list and cls is itertools.cycle:
+            position.append(len(held))
+        for each in held[:8] if type(held) is tuple else [held]:
+            if depth and kinds.defines(type(each), "__next__") and not isinstance(each, type):
+                position += position_of(each, depth - 1)
+    return position
+
+
+def _read(
+    items: list[Any], kind: str, digest: Any, is_plain: Callable[[type], bool]
+) -> Iterator[Any]:
+    """Hash values of one type, and give what they hold."""
+    cls = type(items[0])
+    base = kinds.base_of(cls)
+    if cls in _MARSHALLED:
+        digest.update(marshal.dumps(items, 2))  # Later versions depend on reference counts.
+    elif issubclass(cls, np.number | np.bool_):
+        digest.update(np.array(items, cls).tobytes())
+    elif kind == "atom":
+        digest.update(ascii(items).encode())
+    elif kind == "tensor":
+        _read_tensors(items, digest)
+    elif kind == "bulk":
+        texts = [sorted(map(_set_member, base.__iter__(item))) for item in items]
+        digest.update(ascii(texts).encode())
+    elif kind in ("tuple", "container"):
+        yield from itertools.chain.from_iterable(map(base.__iter__, items))
+        if issubclass(base, dict):
+            yield from itertools.chain.from_iterable(map(base.values, items))
+    elif kind in ("generator", "code"):
+        raise NotBulk
+    elif kind == "object" and is_plain(cls):
+        for attributes in map(kinds.attributes_of, items):
+            yield from (*attributes, *attributes.values())
+
+
+def _read_tensors(items: list[Any], digest: Any) -> None:
+    forms = list(map(operator.attrgetter("shape", "dtype"), items))
+    is_uniform = forms.count(forms[0]) == len(forms)
+    digest.update(repr(forms[0] if is_uniform else forms).encode())
+    if isinstance(items[0], np.ndarray):
+        for item in items:
+            digest.update(b"" if item.dtype.hasobject else item.tobytes())
+        return
+    if any(item.is_leaf for item in filter(operator.attrgetter("requires_grad"), items)):
+        raise NotBulk  # An optimizer may hold it.
+    with torch.no_grad():
+        try:  # One call for many, and one wait for an accelerator.
+            joined = [torch.stack(items[i : i + 1024]) for i in range(0, len(items), 1024)]
+        except RuntimeError:
+            joined = items
+    digest.update(repr(list(map(full_checksum, joined))).encode())
+
+
+def _set_member(member: object) -> str:
+    return (
+        ascii(member) if kinds.kind_of(type(member)) in ("atom", "tuple") else type(member).__name__
+    )
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))

@@ -1,0 +1,195 @@
+"""What a resume loses, with the fix for each value, and what a script has changed."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from torch.nn import Module
+
+from stoker.checkpointing.inventory import digests
+from stoker.checkpointing.inventory.baseline import Baseline
+from stoker.checkpointing.inventory.entry import Entry
+from stoker.checkpointing.inventory.records import Recorder
+from stoker.checkpointing.inventory.walker import MOST_BYTES, MOST_ITEMS, Walker
+from stoker.messages import printable
+
+REDO = "Make the change again in a STARTED handler, when engine.state says that it is due."
+
+_MOST_LINES = 12
+_NAMEABLE = ("container", "bulk", "tensor", "generator", "object")
+
+
+class Finding(NamedTuple):
+    path: str
+    problem: str
+    fix: str = ""
+    is_resized: bool = False  # Of a script's change: a container or tensor has another size.
+
+    def __str__(self) -> str:
+        return printable(f"{self.path} {self.problem}. {self.fix}".strip())
+
+
+def listed(findings: Collection[Finding]) -> str:
+    """One to a line. Past a dozen, only the paths, and only the first with each fix."""
+    lines, rest = list(map(str, findings))[:_MOST_LINES], list(findings)[_MOST_LINES:]
+    if rest:
+        paths = list({finding.fix or finding.path: finding.path for finding in rest[::-1]}.values())
+        lines.append(printable(f"and {len(rest):,} more, such as {', '.join(paths[::-1][:50])}"))
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def how_to_ignore(findings: Collection[Finding]) -> str:
+    path = next(iter(findings)).path
+    return f"\nIf one does not matter, leave it out: Checkpoint(..., ignore=[{path!r}])."
+
+
+class Change(NamedTuple):
+    """What a checkpoint notes of a value that the run has changed, for the check on a resume."""
+
+    path: str
+    digest: str
+    parent: str | None
+    fix: str
+    was_there: bool  # When the script started.
+
+
+def changes_by_run(baseline: Baseline, walker: Walker) -> dict[str, Change]:
+    return {
+        entry.key: Change(
+            entry.path,
+            baseline.digest_of(entry),
+            entry.parent,
+            fix_for(entry, walker, baseline),
+            entry.key in baseline.notes,
+        )
+        for entry in baseline.changed(walker)
+        # A function that only a new handler or a new object leads to is no change of its own.
+        if entry.kind != "code" or entry.key in baseline.notes or entry.parent is not None
+    }
+
+
+def lost(changes: Mapping[str, Change], baseline: Baseline, walker: Walker) -> list[Finding]:
+    """After a resume: the values that are not as the run had them, without their members."""
+    found: dict[str, Finding | None] = {}
+    for key, change in changes.items():  # Parents come first.
+        entry = walker.entries.get(key)
+        if change.parent in found:
+            found[key] = None
+        elif entry is None:
+            # The script may have dropped it, or what held it, or may now ignore it.
+            has_holder = change.parent is None or change.parent in walker.entries
+            is_dropped = not has_holder or (change.was_there and key not in baseline.notes)
+            is_quiet = is_dropped or walker.is_ignored(change.path) or key.startswith("class ")
+            problem = _contrast(change.digest, None)
+            found[key] = None if is_quiet else Finding(change.path, problem, change.fix)
+        elif entry.kind != "skipped" and baseline.digest_of(entry) != change.digest:
+            found[key] = Finding(change.path, _contrast(change.digest, entry.digest), change.fix)
+    return [finding for finding in found.values() if finding]
+
+
+def changes_by_script(
+    then: Mapping[str, list[str]], baseline: Baseline, restored: Collection[str], with_code: bool
+) -> dict[str, Finding]:
+    """Of a value that is `restored` anyway, only the size counts: it may begin as noise."""
+    found = {}
+    for key, (path, now, kind) in baseline.settings.items():
+        before = then[key][1] if key in then else now
+        sizes = [digests.shown(re.sub(r"^\w+\(.*\)#", "#", digest)) for digest in (before, now)]
+        is_resized = kind not in ("atom", "code") and sizes[0] != sizes[1]
+        counts = with_code if kind == "code" else kind == "atom" or key not in restored
+        if is_resized or (counts and before != now):
+            found[key] = Finding(path, _contrast(before, now), "", is_resized)
+    return found
+
+
+def summary(found: Collection[Finding]) -> list[str]:
+    """A line for each, and one for all the items of a list."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in found:
+        groups.setdefault(re.sub(r"\[\d+\]", "[]", finding.path), []).append(finding)
+    return [
+        printable(f"{first.path} {first.problem}") + (f" ({len(rest)} more like it)" * bool(rest))
+        for first, *rest in groups.values()
+    ]
+
+
+def unsaved_states(started: Baseline, walker: Walker) -> Iterator[Entry]:
+    """What has a `state_dict` or a random state, has changed since STARTED, and has no record."""
+    recorder = Recorder(walker, started.origins)
+    for entry in started.changed(walker):
+        line = _line_of(entry, walker)
+        if entry.rules.is_saved:
+            is_new = entry.has_state and started.origins.key_of(entry.value) is None
+            holders = [entry] if is_new and not recorder.can_create(entry.value) else []
+        elif entry.kind == "tensor" and entry.rules.in_module and line[0].rules.is_saved:
+            holders = [each for each in line if each.has_state and isinstance(each.value, Module)]
+        else:
+            holders = [each for each in line if each.has_state and not each.rules.is_saved]
+        for holder in holders:
+            is_layer = isinstance(holder.value, Module) and not [*holder.value.parameters()]
+            is_swap = is_layer and started.origins.key_of(holder.value) is None
+            if not is_swap and id(holder.value) not in walker.saved_elsewhere:
+                yield holder
+                break
+
+
+def fix_for(entry: Entry, walker: Walker, baseline: Baseline) -> str:
+    line = _line_of(entry, walker)
+
+    def is_scripts(each: Entry) -> bool:
+        return baseline.origins.key_of(each.value) is not None
+
+    def is_swapped_code(each: Entry) -> bool:
+        value = walker.entries.get(each.target, each)
+        is_code = value.kind == "code" or callable(value.value) or each.path.endswith("hooks")
+        return is_code and (not is_scripts(each) or (each is entry and not each.has_state))
+
+    if any(each.kind == "iterator" for each in line):
+        return (
+            "Make what it gives part of the data that run() gets, or work that out from "
+            "engine.state.iteration."
+        )
+    if any(map(is_swapped_code, line)):
+        return REDO
+    if line[0].rules.is_saved and entry.rules.is_saved:
+        if entry.identity is not None:
+            size = f"over {MOST_ITEMS:,} items or {MOST_BYTES // 10**6} MB"
+            return f"It has {size}, so name it: {_naming(entry if is_scripts(entry) else line[-2])}"
+        return f"Make it before the run, and change that one. Or: {REDO}"
+    # The outermost that can be named, since that saves all within it.
+    unsaved = [each for each in line if not each.rules.is_saved]
+    if line[0].rules.is_saved and entry.kind == "tensor" and entry.rules.in_module:
+        unsaved = [each for each in line if isinstance(each.value, Module)]
+    named = next((each for each in unsaved if each.has_state or each.kind in _NAMEABLE), entry)
+    if is_scripts(named) and (named.has_state or named.kind in _NAMEABLE):
+        return f"Name it: {_naming(named)}"
+    if named.has_state:
+        return f"Make it before the run, and name it: {_naming(named)} Or: {REDO}"
+    if named.kind == "opaque":
+        return f"Keep the numbers that it is made from on engine.state. Or: {REDO}"
+    return f"Keep it on the state: engine.state.{_last_name(unsaved[0].path if unsaved else '')}."
+
+
+def _naming(entry: Entry) -> str:
+    return f'Checkpoint({{..., "{_last_name(entry.path)}": {entry.path}}}).'
+
+
+def _last_name(path: str) -> str:
+    return str((re.findall(r"[^\W\d]\w*", path) or ["value"])[-1].lstrip("_"))
+
+
+def _line_of(entry: Entry, walker: Walker) -> list[Entry]:
+    """From its root down to it."""
+    line = [entry]
+    while (parent := walker.entries.get(line[-1].parent or "")) is not None:
+        line.append(parent)
+    return line[::-1]
+
+
+def _contrast(then: str, now: str | None) -> str:
+    before, after = digests.shown(then), "missing" if now is None else digests.shown(now)
+    if before != after:
+        return f"was {before}, and is now {after}"
+    return (
+        "has other code" if before.startswith("the function") else f"is {before}, but not as it was"
+    )

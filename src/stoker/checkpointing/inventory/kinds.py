@@ -1,0 +1,134 @@
+"""Sorts values into kinds by their type, and reads their members without running their code."""
+
+import argparse
+import collections
+import contextlib
+import datetime
+import enum
+import functools
+import numbers
+import pathlib
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar, cast
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from stoker.data.seeding import Seeding
+from stoker.rng import Generator
+
+Kind = Literal[
+    "atom",  # Immutable, such as a number or a string.
+    "tuple",
+    "container",  # A list, deque or dict whose items are entries of their own.
+    "bulk",  # A set, or a long container, which has one digest for all that is in it.
+    "tensor",  # Or a NumPy array.
+    "generator",  # Of random numbers.
+    "object",  # Its attributes are entries.
+    "code",  # A function, class or Python module.
+    "iterator",
+    "opaque",  # A library's object.
+    "alias",  # Another name for an object that has an entry already.
+    "skipped",  # An open file, a cache, or what the user ignores.
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DATA_TYPES = (Dataset, Sampler, DataLoader)
+PLAIN_TYPES = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    collections.UserDict,
+    collections.UserList,
+)
+"""The standard library's objects that are no more than their attributes."""
+
+_KINDS: dict[Kind, Any] = {
+    "atom": (
+        *(type(None), numbers.Number, str, bytes, range, np.generic, enum.Enum, pathlib.PurePath),
+        *(datetime.date, datetime.timedelta, torch.dtype, torch.device, torch.Size),
+    ),
+    "tensor": (torch.Tensor, np.ndarray),
+    "tuple": tuple,
+    "container": (list, dict, collections.deque),
+    "bulk": (set, frozenset),
+    "skipped": (weakref.ref, *weakref.ProxyTypes, random.SystemRandom),
+    "generator": Generator | Seeding,
+    "code": (
+        *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial),
+        *(types.MethodWrapperType, type, types.ModuleType),
+    ),
+}
+
+
+def cached_by_class(function: Function) -> Function:
+    """By weak reference, since the methods of a class that a function defines may hold a model."""
+    results: weakref.WeakKeyDictionary[type, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(cls: type, *args: Any) -> Any:
+        try:
+            return results[cls][args]
+        except KeyError:
+            return results.setdefault(cls, {}).setdefault(args, function(cls, *args))
+
+    return cast(Function, cached)
+
+
+@cached_by_class
+def kind_of(cls: type) -> Kind:
+    """Takes the type, since `isinstance` would ask a proxy or a mock for its `__class__`."""
+    return next((kind for kind, bases in _KINDS.items() if issubclass(cls, bases)), "object")
+
+
+@cached_by_class
+def defines(cls: type, *methods: str) -> bool:
+    return all(any(vars(base).get(name) for base in cls.__mro__) for name in methods)
+
+
+def has_state(cls: type) -> bool:
+    return defines(cls, "state_dict", "load_state_dict")
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its own, without properties."""
+    found = {}
+    with contextlib.suppress(AttributeError):
+        found = dict(object.__getattribute__(value, "__dict__"))
+    for name, slot in slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found
+
+
+@cached_by_class
+def slots_of(cls: type) -> dict[str, Any]:
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    members = (item for base in bases for item in vars(base).items())
+    return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
+
+
+@cached_by_class
+def base_of(cls: type) -> Any:
+    """The container type whose methods read and write this one. A subclass's are never called."""
+    bases = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
+    return next((base for base in bases if issubclass(cls, base)), object)
+
+
+def length_of(container: object) -> int:
+    return base_of(type(container)).__len__(container)  # type: ignore[no-any-return]
+
+
+def values_in(container: object) -> Iterator[Any]:
+    base = base_of(type(container))
+    values: Iterable[Any] = (base.values if issubclass(base, dict) else base.__iter__)(container)
+    return iter(values)
+
+
+def keys_of(container: object) -> Iterable[Any]:
+    base = base_of(type(container))
+    return list(base.keys(container)) if issubclass(base, dict) else range(length_of(container))

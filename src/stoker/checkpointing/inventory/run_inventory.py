@@ -1,0 +1,184 @@
+"""The inventory of one engine, through all its calls of `run`."""
+
+import json
+import sys
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from stoker.checkpointing.inventory import findings, records
+from stoker.checkpointing.inventory.baseline import Baseline, on_cpu
+from stoker.checkpointing.inventory.digests import shown
+from stoker.checkpointing.inventory.entry import Entry, path_matcher
+from stoker.checkpointing.inventory.findings import Finding
+from stoker.checkpointing.inventory.records import Records
+from stoker.checkpointing.inventory.roots import STATE, RunWalk, ownership_of, walk_data
+from stoker.checkpointing.inventory.walker import MOST_ENTRIES, Walker
+from stoker.engine import Engine
+from stoker.messages import describe, warn
+from stoker.rng import Generator
+
+_PYTHON = list(sys.version_info[:2])
+
+
+class Walks(NamedTuple):
+    """The data has a walk of its own, since it is also restored to the start of its pass."""
+
+    run: Walker
+    data: Walker
+
+
+class RunInventory:
+    """It keeps no engine, and of a walk only digests, small copies and weak references."""
+
+    def __init__(
+        self, named: Mapping[str, Any], ignore: Iterable[str], unwalked_events: Iterable[Any]
+    ) -> None:
+        self._named, self._unwalked_events = named, list(unwalked_events)
+        self._is_ignored = path_matcher(ignore)
+        self._generators = {k: v for k, v in named.items() if isinstance(v, Generator)}
+        self._first: Baseline | None = None
+        self._of_data: Baseline | None = None
+        self._started: tuple[Baseline, Baseline] | None = None
+        self._left: tuple[Baseline, Baseline] | None = None  # As an error or a signal left them.
+        self._warned: set[str] = set()
+
+    @property
+    def run(self) -> Baseline:
+        assert self._first is not None
+        return self._first
+
+    @property
+    def data(self) -> Baseline:
+        assert self._of_data is not None
+        return self._of_data
+
+    def walk_data(self, engine: Engine, earlier: Walker | None = None) -> Walker:
+        """With an `earlier` walk it is quick, and does not read long containers or tensors."""
+        data, known = engine.state.dataloader, self._of_data
+        if known is not None and data is not self._data:
+            known = earlier = self._left = None
+        entries, origins = earlier.entries if earlier else None, known.origins if known else None
+        walker = Walker(ownership_of(engine), origins, self._is_ignored, entries)
+        walk_data(walker, data, self._generators)
+        if known is None:
+            self._of_data = Baseline(walker)
+            self._data: object = data
+        return walker
+
+    def walk(self, engine: Engine, saved_elsewhere: Iterable[object]) -> Walks:
+        """`saved_elsewhere` are the objects whose `state_dict` the checkpoint has."""
+        data = self.walk_data(engine)
+        walker = Walker(
+            data.ownership, self._first.origins if self._first else None, self._is_ignored
+        )
+        walker.saved_elsewhere = set(map(id, saved_elsewhere))
+        RunWalk(walker, engine, self._unwalked_events).run(self._named, data)
+        self._first = self._first or Baseline(walker)
+        if (cut_at := walker.cut_at or data.cut_at) and "" not in self._warned:
+            self._warned.add("")
+            warn(
+                f"Checkpoint looks at no more than {MOST_ENTRIES:,} values, and reached that at "
+                f"{cut_at}. It will not notice changes beyond. Leave out what is large and does "
+                "not change: Checkpoint(..., ignore=[...])."
+            )
+        return Walks(walker, data)
+
+    def holders(self, walks: Walks) -> dict[str, Entry]:
+        """What has a `state_dict` or a gradient, and is saved without having a name. By key."""
+        entries, named = walks.run.entries, set(map(id, self._named.values()))
+        with_weights: set[str | None] = set()
+        for entry in entries.values():
+            key = entry.parent if entry.digest == "weights" else None
+            while key is not None and key not in with_weights:
+                with_weights.add(key)
+                key = entries[key].parent
+        return {
+            records.record_key(entry, self.run.origins): entry
+            for entry in entries.values()
+            if entry.has_state and entry.rules.is_saved and entry.kind != "generator"
+            if id(entry.value) not in named and id(entry.value) not in walks.run.saved_elsewhere
+            if entry.rules.loading is None or entry.kind == "opaque"
+            if not entry.rules.in_module or entry.key in with_weights
+        }
+
+    def check_named(self, walks: Walks) -> None:
+        """Refuse a library's object in which there is nothing to save."""
+        holds_some = {entry.parent for entry in walks.run.entries.values()}
+        for name, holder in self._named.items():
+            entry = walks.run.entries[f"named|{name}"]
+            is_empty = entry.kind in ("opaque", "iterator") and entry.key not in holds_some
+            if is_empty and not hasattr(holder, "state_dict"):
+                raise TypeError(
+                    f"{name!r} is {describe(holder)}, which has no state_dict and load_state_dict, "
+                    "and is no list, dict or object of your own. Keep what matters of it in one "
+                    "of those, or on engine.state."
+                )
+
+    def undo_on_state(self, walks: Walks) -> None:
+        """Put the state's numbers and strings back as the script had them."""
+        self.run.apply(walks.run, self.run.first_atoms(STATE))
+
+    def note_start(self, walks: Walks) -> None:
+        """STARTED's handlers have run. They will run again on a resume."""
+        self._started = Baseline(walks.run, only_notes=True), Baseline(walks.data, only_notes=True)
+        self._left = None
+
+    def save(self, walks: Walks, in_states: Container[int]) -> dict[str, Any]:
+        pairs = list(zip((self.run, self.data), walks, strict=True))
+        digests = {
+            "python": _PYTHON,
+            "settings": [baseline.settings for baseline, _ in pairs],
+            "changes": [findings.changes_by_run(*pair) for pair in pairs],
+        }
+        return {"records": self.run.save(walks.run, in_states), "digests": json.dumps(digests)}
+
+    def warn_of_unsaved_states(self, walks: Walks, is_excused: Callable[[Any], bool]) -> None:
+        """Once for each, unless the object `is_excused`."""
+        found: dict[str, Finding] = {}
+        for started, walker in zip(self._started or (), walks, strict=False):
+            for entry in findings.unsaved_states(started, walker):
+                if entry.key not in self._warned and not is_excused(entry.value):
+                    fix = findings.fix_for(entry, walker, started)
+                    found[entry.key] = Finding(entry.path, f"is {shown(entry.digest)}", fix)
+                self._warned.add(entry.key)
+        if found:
+            warn(
+                "the run changes state that no checkpoint holds, so a resume would not be exact:"
+                + findings.listed(found.values())
+                + findings.how_to_ignore(found.values())
+            )
+
+    def lost(self, walks: Walks, saved: Mapping[str, Any], with_data: bool) -> list[Finding]:
+        parts = json.loads(saved["digests"])["changes"]
+        changes = [{key: findings.Change(*each) for key, each in part.items()} for part in parts]
+        each = list(zip(changes, (self.run, self.data), walks, strict=True))[: 1 + with_data]
+        return [finding for part in each for finding in findings.lost(*part)]
+
+    def changes_by_script(self, saved: Mapping[str, Any]) -> list[dict[str, Finding]]:
+        """Those to the run and those to the data, by key."""
+        digests = json.loads(saved["digests"])
+        has_same_python = digests["python"] == _PYTHON  # Or the same code has other bytes.
+        parts = zip(digests["settings"], (self.run, self.data), digests["changes"], strict=True)
+        return [
+            findings.changes_by_script(then, now, {*changes, *saved["records"]}, has_same_python)
+            for then, now, changes in parts
+        ]
+
+    def note_error(self, walks: Walks | None) -> None:
+        """The run has broken off. What changes from now until the next call is the user's edit."""
+        self._left = walks and (
+            Baseline(walks.run, self.run.origins),
+            Baseline(walks.data, self.data.origins),
+        )
+
+    def edited_paths(self, walks: Walks) -> set[str]:
+        pairs = zip(self._left or (), walks, strict=False)
+        return {entry.path for left, walker in pairs for entry in left.changed(walker)}
+
+    def edits(self, walks: Walks) -> list[Records]:
+        """Those to the run and those to the data, since `note_error`."""
+        if self._left is None:
+            return [{}, {}]
+        return [
+            on_cpu(left.save(w, is_edit=True)) for left, w in zip(self._left, walks, strict=True)
+        ]

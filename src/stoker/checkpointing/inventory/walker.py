@@ -1,0 +1,427 @@
+"""The walk. It reads attributes and items directly, so no code of the user's runs."""
+
+import io
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.data import DataLoader
+
+from stoker import torch_internals as internals
+from stoker.checkpointing.checksum import sampled_checksum
+from stoker.checkpointing.inventory import code, digests, kinds
+from stoker.checkpointing.inventory.entry import WATCHED, Entry, Origins, Rules
+from stoker.data.seeding import Seeding
+from stoker.distributed import world_size
+from stoker.engine import Engine, State
+
+MOST_ITEMS, MOST_BYTES = 10_000, 64 * 10**6
+"""Where the rules limit a value, a larger one is only sampled."""
+MOST_ENTRIES = 200_000
+BUFFER = "buffer:"
+"""Marks the members of a module that are buffers, and not plain attributes."""
+
+_LONG = 64  # A longer container has one digest.
+_MOST_BYTES_IN_ALL = 4 * MOST_BYTES
+_SEARCH_DEPTH, _SEARCH_ITEMS, _SEARCH_OBJECTS = 6, 32, 300
+_OF_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "worker_init_fn")
+_OF_ENGINE = {*vars(State()), "event_to_attr"} - {"seed"}
+
+
+class Walker:
+    """Makes an entry for each value that can be reached from the roots, breadth first.
+
+    Functions, classes and engines that it meets wait in `code` and `engines`, for the caller.
+    """
+
+    def __init__(
+        self,
+        ownership: code.Ownership,
+        origins: Origins | None,
+        is_ignored: Callable[[str], object],
+        earlier: Mapping[str, Entry] | None = None,
+    ) -> None:
+        """With the `earlier` entries, long containers and tensors are taken to be unchanged."""
+        self.ownership, self._origins, self.is_ignored = ownership, origins, is_ignored
+        self._earlier = earlier or {}
+        self.entries: dict[str, Entry] = {}
+        self.seen: dict[int, str] = {}  # The key of each object that has an entry, by its id.
+        self.code: deque[Entry] = deque()
+        self.classes: dict[type, Rules] = {}  # The user's, with the rules of the first instance.
+        self.engines: deque[Entry] = deque()
+        self.entered: set[int] = set()  # The ids of library objects to enter all the same.
+        self.saved_elsewhere: Collection[int] = ()  # The ids of those whose state_dict is saved.
+        self.cut_at: str | None = None  # Where it reached its bound, if it did.
+        self._queue: deque[Entry] = deque()
+        self._long: deque[Entry] = deque()
+        self._in_bulk: dict[int, Any] = {}
+        self._bytes_left = _MOST_BYTES_IN_ALL
+        self._global_generators = set(map(id, internals.global_generators()))
+
+    def add(
+        self, key: str, path: str, value: object, rules: Rules, parent: str | None = None
+    ) -> Entry:
+        if key in self.entries:
+            return self.entries[key]
+        entry = Entry(key, path, value, rules, parent)
+        if len(self.entries) >= MOST_ENTRIES:
+            self.cut_at = self.cut_at or path
+        else:
+            self.entries[key] = entry
+            self._queue.append(entry)
+        return entry
+
+    def add_member(
+        self, parent: Entry, step: str, value: object, rules: Rules | None = None
+    ) -> Entry:
+        rules = parent.rules if rules is None else rules
+        return self.add(parent.key + step, parent.path + step, value, rules, parent.key)
+
+    def run(self) -> None:
+        # Long containers come last, so that what they share with short ones has its own entry.
+        while self._queue or self._long:
+            is_long = not self._queue
+            entry = (self._long if is_long else self._queue).popleft()
+            try:
+                self._visit_long(entry) if is_long else self._visit(entry)
+            except Exception:  # What cannot be read is passed over.
+                entry.kind, entry.digest = "skipped", ""
+
+    def mark_of(self, entry: Entry) -> str:
+        """Tells an object that the run has put here from one of the script's."""
+        return entry.key if self._origins is None else self._origins.key_of(entry.value) or "new"
+
+    def _visit(self, entry: Entry) -> None:
+        value, cls = entry.value, type(entry.value)
+        kind = kinds.kind_of(cls)
+        is_shared = kind not in ("atom", "tuple")
+        if self.is_ignored(entry.path) or kind == "skipped" or id(value) in self._global_generators:
+            if is_shared:
+                self.seen.setdefault(id(value), "")
+            return
+        if is_shared and (target := self.seen.setdefault(id(value), entry.key)) != entry.key:
+            if target and kind == "code":  # It is the same whichever name the walk meets first.
+                entry.kind, entry.digest = kind, self._code_digest(entry)
+            elif target:
+                entry.kind, entry.target = "alias", target
+                entry.digest = f"{target.rpartition('|')[2]}#{target}"
+            return
+        entry.kind = kind
+        if kind == "atom":
+            entry.digest = digests.atom_digest(value)
+        elif kind == "tensor":
+            self._visit_tensor(entry)
+        elif kind == "generator":
+            entry.digest, entry.has_state = digests.generator_digest(value), True
+            if cls is Seeding:  # Nobody would think of naming it.
+                entry.rules = entry.rules._replace(is_saved=True)
+        elif kind == "code":
+            self.code.append(entry)
+            entry.digest = self._code_digest(entry)
+        elif kind == "object":
+            self._visit_object(entry)
+        elif kind == "bulk" or kinds.length_of(value) > _LONG:
+            self._long.append(entry)
+        else:
+            self._visit_items(entry)
+        if is_shared and id(value) in self._in_bulk:
+            entry.digest += " shared"  # A long container's items are not restored in place.
+
+    def _visit_tensor(self, entry: Entry, most_bytes: float = MOST_BYTES) -> None:
+        value, rules = entry.value, entry.rules
+        size = entry.size = digests.bytes_in(value)
+        if size > digests.SAMPLE_VALUES and self._repeat(entry):
+            return
+        is_sampled = rules.is_limited and size > min(most_bytes, self._bytes_left)
+        entry.digest = digests.tensor_digest(value, is_sampled)
+        if is_sampled:
+            entry.identity = digests.identity_of(value)
+        elif rules.is_limited:
+            self._bytes_left -= size
+        # Its gradient is saved with it, as for a tensor that is named.
+        is_trained = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+        entry.has_state = is_trained and rules.is_saved and rules.loading is None
+
+    def _visit_items(self, entry: Entry) -> None:
+        container, keys = entry.value, kinds.keys_of(entry.value)
+        is_dict = isinstance(container, dict)
+        steps = [self._step_for(key, number) for number, key in enumerate(keys)]
+        if fields := getattr(type(container), "_fields", None):
+            steps = [f".{name}" for name in fields]
+        for step, item in zip(steps, list(kinds.values_in(container)), strict=True):
+            entry.members[step] = self.add_member(entry, step, item)
+        entry.digest = digests.container_name(container)
+        if is_dict:
+            entry.digest += f"#{digests.state_checksum(steps):x}"
+        if self.ownership.owns(cls := type(container)):
+            self.classes.setdefault(cls, entry.rules)
+            for name, value in kinds.attributes_of(container).items():
+                if not (is_dict and dict.__contains__(container, name)):
+                    self.add_member(entry, f".{name}", value, WATCHED)
+
+    def _step_for(self, key: object, number: int) -> str:
+        """An object, or its id, is another in each process. Such a key goes by its position."""
+        parts = key if type(key) is tuple else (key,)
+        is_stable = all(kinds.kind_of(type(part)) == "atom" for part in parts)
+        is_id = type(key) is int and key in self.seen
+        return f"[{key!r}]" if is_stable and not is_id else f"[#{number}]"
+
+    def _visit_long(self, entry: Entry) -> None:
+        container, rules = entry.value, entry.rules
+        if self._repeat(entry):
+            return
+        most_bytes = min(MOST_BYTES, self._bytes_left) if rules.is_limited else math.inf
+        contents = None
+        try:
+            if kinds.length_of(container) <= MOST_ITEMS or not rules.is_limited:
+                contents = digests.contents_of(container, self.seen, self._is_plain, most_bytes)
+        except digests.NotBulk:
+            if entry.kind != "bulk":
+                self._visit_items(entry)
+                return
+        entry.kind = "bulk"
+        if contents is None:
+            sample = map(sampled_checksum, digests.sample_of(container))
+            checksum = digests.state_checksum(list(sample))
+            entry.digest = f"{digests.container_name(container)}#{checksum:x}"
+            entry.identity = digests.identity_of(container)
+        else:
+            entry.digest, entry.size = contents.digest, contents.size
+            self._in_bulk |= contents.inner
+            self._bytes_left -= contents.size if rules.is_limited else 0
+
+    def _repeat(self, entry: Entry) -> bool:
+        earlier = self._earlier.get(entry.key)
+        if (
+            earlier is None
+            or earlier.value is not entry.value
+            or earlier.kind not in ("bulk", "tensor")
+        ):
+            return False
+        entry.kind, entry.digest, entry.identity = earlier.kind, earlier.digest, earlier.identity
+        return True
+
+    def _is_plain(self, cls: type) -> bool:
+        is_users = self.ownership.owns(cls)
+        is_special = issubclass(cls, kinds.DATA_TYPES) or kinds.defines(cls, "__call__")
+        if is_special or (kinds.has_state(cls) and not is_users):
+            raise digests.NotBulk
+        if is_users:
+            self.classes.setdefault(cls, WATCHED)
+        return is_users or issubclass(cls, kinds.PLAIN_TYPES)
+
+    def _visit_object(self, entry: Entry) -> None:
+        value, cls = entry.value, type(entry.value)
+        if issubclass(cls, Engine):
+            entry.kind = "skipped"
+            self.engines.append(entry)
+            return
+        entry.has_state = kinds.has_state(cls) and not issubclass(cls, DataLoader)
+        is_users = self.ownership.owns(cls, trusts_state=entry.has_state)
+        is_data = issubclass(cls, kinds.DATA_TYPES) or id(value) in self.entered
+        if is_users:
+            self.classes.setdefault(cls, entry.rules)
+        if is_data and entry.rules.loading is None:
+            is_limited = entry.parent is not None or entry.rules.is_limited  # Unless it is named.
+            entry.rules = entry.rules._replace(
+                loading=code.LOADING_METHODS, is_limited=is_limited, is_saved_unchanged=False
+            )
+        entry.digest = f"a {internals.layer_class(cls).__name__}"
+        if issubclass(cls, Module):
+            self._visit_module(entry, is_users)
+        elif issubclass(cls, State):
+            self._add_attributes(entry, self._state_attributes(entry), is_users=True)
+        elif is_users or is_data or issubclass(cls, kinds.PLAIN_TYPES):
+            self._add_attributes(entry, self._own_attributes(value, is_users), is_users)
+        elif entry.rules.loading is not None and kinds.defines(cls, "__call__"):  # A transform.
+            public = {k: v for k, v in kinds.attributes_of(value).items() if k[0] != "_"}
+            self._add_attributes(entry, public, is_users=False)
+            self._search(entry, public)
+        else:
+            self._visit_library_object(entry)
+
+    def _state_attributes(self, entry: Entry) -> dict[str, Any]:
+        """The run's own metrics are saved with its loop. An evaluator's may be read later."""
+        kept = () if entry.parent is None and entry.key == "|engine.state" else ("metrics",)
+        return {k: v for k, v in vars(entry.value).items() if k not in _OF_ENGINE or k in kept}
+
+    def _own_attributes(self, value: object, is_users: bool) -> dict[str, Any]:
+        """Without those that a library's base class keeps for itself."""
+        attributes, cls = kinds.attributes_of(value), type(value)
+        is_loader = issubclass(cls, DataLoader)
+        if not is_users and not is_loader:
+            return attributes
+        theirs: set[str] = set()
+        for base in cls.__mro__:
+            is_open = issubclass(base, kinds.DATA_TYPES + kinds.PLAIN_TYPES) and not is_loader
+            if not is_open and not self.ownership.owns(base):
+                theirs |= code.attributes_set_by(base)
+        wanted = (*_OF_LOADER, "batch_size", "drop_last", "seeding") if is_loader else ()
+        first = {name: attributes[name] for name in wanted if name in attributes}
+        rest = (name for name in attributes if is_users and name not in theirs)
+        return first | {name: attributes[name] for name in rest if not name.startswith("__")}
+
+    def _add_attributes(self, entry: Entry, attributes: dict[str, Any], is_users: bool) -> None:
+        rules, caches = entry.rules, set[str]()
+        if entry.has_state and rules.loading is None and not isinstance(entry.value, Module):
+            rules = rules._replace(in_state_dict=True, is_saved_unchanged=False)
+        if rules.loading is not None:
+            names, writes = code.loading_code(type(entry.value), rules.loading)
+            rules = rules._replace(loading=names)
+            if not isinstance(entry.value, torch.utils.data.Sampler):
+                caches = self.caches_among(attributes, writes)
+            if entry.has_state and not is_users:  # Its position, which its state_dict gives.
+                caches |= {name for name in writes.assigned | writes.updated if name[0] == "_"}
+        private = rules if is_users else rules._replace(is_compared=False)
+        for name, value in attributes.items():
+            if name in caches:
+                entry.members[name] = self.skip(entry, name, value)
+            else:
+                own = private if name[0] == "_" else rules
+                entry.members[name] = self.add_member(entry, f".{name}", value, own)
+
+    def skip(self, parent: Entry, name: str, value: object) -> Entry:
+        if kinds.kind_of(type(value)) not in ("atom", "tuple"):
+            self.seen.setdefault(id(value), "")
+        entry = Entry(f"{parent.key}.{name}", name, value, parent.rules, parent.key)
+        return self.entries.setdefault(entry.key, entry)
+
+    def caches_among(self, values: Mapping[str, Any], writes: code.Writes) -> set[str]:
+        """What loading a sample fills or opens, and the flags that it sets to say so."""
+        caches = set()
+        for name in values.keys() & (writes.filled | writes.assigned) - writes.updated:
+            value, kind = values[name], kinds.kind_of(type(values[name]))
+            if name in writes.filled and kind in ("container", "bulk", "tensor"):
+                is_queue = name in writes.emptied | writes.assigned and not isinstance(value, dict)
+                caches |= set() if is_queue else {name}
+            elif name in writes.assigned and (
+                (kind == "object" and not self.ownership.owns(type(value)))
+                or (kind == "tensor" and digests.bytes_in(value) > MOST_BYTES)
+                or (kind == "container" and kinds.length_of(value) > MOST_ITEMS)
+            ):
+                caches.add(name)
+        flags = (name for name in writes.assigned - writes.updated if name in values)
+        return caches and caches | {n for n in flags if kinds.kind_of(type(values[n])) == "atom"}
+
+    def _visit_module(self, entry: Entry, is_users: bool) -> None:
+        module, outer = entry.value, entry.rules
+        is_data = outer.loading is not None
+        entry.has_state = not outer.in_module
+        rules = entry.rules = outer._replace(
+            in_module=True, in_state_dict=False, is_saved_unchanged=False
+        )
+        while (inner := internals.wrapped_module(module)) is not None:
+            if (target := self.seen.setdefault(id(inner), entry.key)) != entry.key:
+                entry.kind, entry.target, entry.has_state = "alias", target, False
+                return
+            module = inner
+        if module is not entry.value:
+            is_users = self.ownership.owns(type(module))
+            self.classes.update({type(module): rules} if is_users else {})
+        parts = internals.module_parts(module)
+        entry.digest = f"a {internals.layer_class(type(module)).__name__}#{' '.join(parts.layers)}"
+        for name, weight in parts.weights.items():
+            self._add_weight(entry, name, weight, is_saved=rules.is_saved and not is_data)
+        for name, layer in parts.layers.items():
+            self.add_member(entry, f".{name}" if name.isidentifier() else _index(name), layer)
+        # A saved module's attributes may hold further modules, which its state_dict leaves out.
+        entry.rules = rules._replace(in_module=False)
+        attributes = {
+            name: value
+            for name, value in parts.attributes.items()
+            if is_users or name[0] != "_" or kinds.kind_of(type(value)) not in ("object", "code")
+        }
+        self._add_attributes(entry, attributes, is_users)
+        for name, buffer in parts.other_buffers.items():
+            entry.members[BUFFER + name] = self.add_member(entry, f".{name}", buffer)
+        if not rules.is_saved or is_data:  # Any module's mode is restored.
+            mode = Rules(is_saved=True)
+            entry.members["training"] = self.add_member(entry, ".training", module.training, mode)
+        for name, hooks in parts.hooks.items():
+            self.add_member(entry, f".{name}", tuple(hooks), WATCHED)
+
+    def _add_weight(self, parent: Entry, name: str, weight: torch.Tensor, is_saved: bool) -> None:
+        key, path = f"{parent.key}.{name}", f"{parent.path}.{name}"
+        if self.seen.setdefault(id(weight), key) != key:
+            return
+        entry = self.entries[key] = Entry(
+            key, path, weight, WATCHED, parent.key, "opaque", "weights"
+        )
+        if not is_saved and not torch.nn.parameter.is_lazy(weight):
+            entry.kind = "tensor"
+            self._visit_tensor(entry, most_bytes=digests.SAMPLE_VALUES * weight.element_size())
+        if hooks := internals.gradient_hooks(weight):
+            self.add_member(entry, ".hooks", tuple(hooks))
+
+    def _visit_library_object(self, entry: Entry) -> None:
+        value, cls = entry.value, type(entry.value)
+        entry.kind = "opaque"
+        entry.digest += f"#{self.mark_of(entry)}"
+        is_on_data = entry.rules.loading is not None
+        entry.has_state &= not (is_on_data and entry.path.rpartition(".")[2].startswith("_"))
+        is_output = issubclass(cls, io.IOBase) and (value.closed or value.writable())
+        if (
+            kinds.defines(cls, "__next__")
+            and not callable(value)
+            and not is_output
+            and not entry.has_state
+        ):
+            entry.kind = "skipped" if is_on_data else "iterator"
+            position = digests.position_of(value)
+            entry.digest = f"a {cls.__name__}#{digests.state_checksum(position):x}"
+        elif entry.has_state:
+            if not entry.rules.is_saved and id(value) not in self.saved_elsewhere:
+                # On several ranks, `state_dict` may wait for the others, as that of Ignite's does.
+                state = value.state_dict() if world_size() == 1 else kinds.attributes_of(value)
+                entry.digest = f"a {cls.__name__}#{digests.state_checksum(state):x}"
+        else:
+            if kinds.defines(cls, "close"):  # A file, a progress bar or a writer is no value.
+                entry.kind = "skipped"
+            elif cls is bytearray:
+                entry.digest += digests.atom_digest(bytes(value))
+            self._search(entry)
+
+    def _search(self, entry: Entry, without: Collection[str] = ()) -> None:
+        """Of a library's object, only the modules, generators and engines that it holds."""
+        rules = entry.rules._replace(is_compared=False)
+        for step, found in held_by(entry.value, _SEARCH_DEPTH, without):
+            self.add_member(entry, step, found, rules)
+
+    def _code_digest(self, entry: Entry) -> str:
+        function = getattr(entry.value, "__func__", entry.value) if callable(entry.value) else None
+        if type(entry.value).__name__ == "partial":
+            return "a partial"
+        name = getattr(entry.value, "__name__", "")
+        if type(function).__name__ != "function" or not self.ownership.owns(function):
+            return f"{name}#"
+        return f"the function {name}#{code.code_checksum(function.__code__)}"  # type: ignore[union-attr]
+
+
+def held_by(holder: object, depth: int, without: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules, generators and engines up to `depth` attributes away, with the way to each."""
+    attributes = kinds.attributes_of(holder).items()
+    queue = [(f".{name}", value, depth - 1) for name, value in attributes if name not in without]
+    seen = {id(holder)}
+    for step, value, left in queue:
+        cls = type(value)
+        kind = kinds.kind_of(cls)
+        if kind == "atom" or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if kind == "generator" or issubclass(cls, Module | Engine):
+            yield step, value
+        elif len(seen) > _SEARCH_OBJECTS:
+            continue
+        elif kind in ("container", "tuple") and kinds.length_of(value) <= _SEARCH_ITEMS:
+            items = enumerate(list(kinds.values_in(value)))
+            queue += ((f"{step}[{number}]", item, left) for number, item in items)
+        elif kind == "object" and left and not issubclass(cls, State):
+            members = kinds.attributes_of(value).items()
+            queue += ((f"{step}.{name}", item, left - 1) for name, item in members)
+
+
+def _index(name: str) -> str:
+    return f"[{name}]" if name.isdigit() else f"[{name!r}]"

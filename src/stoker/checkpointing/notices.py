@@ -1,0 +1,136 @@
+"""What a resume tells its user."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module, RNNBase
+
+from stoker.checkpointing.inventory.findings import Finding, how_to_ignore, listed
+from stoker.checkpointing.objects import Matches
+from stoker.checkpointing.progress import Status
+from stoker.checkpointing.run_state import machine
+from stoker.engine import Engine
+from stoker.messages import say, warn
+from stoker.rng import has_device
+from stoker.storage import checkpoints
+
+_MOST_CHANGES = 12
+
+
+def news(engine: Engine, path: Path, status: Status, goes_on: bool, then: Mapping[str, Any]) -> str:
+    """`then` is the machine that the run had."""
+    state, shown, parent = (
+        engine.state,
+        f"{engine.out}/{checkpoints.FOLDER}",
+        engine.run_record.parent,
+    )
+    where = f"epoch {state.epoch}, iteration {state.iteration}"
+    afresh = f"To start afresh, delete {shown} or choose another folder."
+    if goes_on:
+        now = machine()
+        changes = [f"{key} was {then[key]}, is {now[key]}" for key in now if then[key] != now[key]]
+        rounding = f" Rounding may differ: {'; '.join(changes)}." if changes else ""
+        if parent and engine.run_record.start == "branched":
+            return f"Branching from {parent['path']}, at {path.name}: {where}.{rounding}"
+        return f"Continuing from {shown}/{path.name}: {where}.{rounding}"
+    if status == "stopped":
+        return f"This run has already finished: it stopped early, at {where}. {afresh}"
+    limit = _limit_of(engine)
+    if status == "completed":
+        text = f"This run has already finished, at {where}."
+    else:
+        text = f"This run is at {where}, already past {limit}={getattr(state, limit)}."
+    return f"{text} A higher {limit} extends it. {afresh}"
+
+
+def past_limit(engine: Engine, path: Path) -> str:
+    state, limit = engine.state, _limit_of(engine)
+    return (
+        f"start_from= is {path}, at epoch {state.epoch} and iteration {state.iteration}, which is "
+        f"past {limit}={getattr(state, limit)}. A branch goes on with its parent's counters, so "
+        f"raise {limit}. To take only the weights, use load_checkpoint."
+    )
+
+
+def say_changes(changes: Sequence[str], goes_on: bool) -> None:
+    effect = "" if goes_on else ", to no effect, since nothing is left to train"
+    say(f"Changed since the last start{effect}:{_lines(changes)}")
+
+
+def warn_of_differences(differences: Sequence[str], engine: Engine, goes_on: bool) -> None:
+    if differences:
+        effect = (
+            "The run goes on, but may not end as it would have"
+            if goes_on
+            else "The run has finished, so its results are those of the earlier script"
+        )
+        warn(
+            f"the script is not as it was when it saved {engine.out}:{_lines(differences)}\n"
+            f"{effect}. For another experiment, choose another out=. If the change is meant, write "
+            "Checkpoint(..., allow_changes=True)."
+        )
+
+
+def warn_of_other_data(change: str | None, differences: Sequence[str]) -> None:
+    """`change` is one to its size, and the `differences` are what the inventory has found."""
+    warn(
+        f"this resume may not be exact: {change or 'the data is not as it was'}."
+        f"{_lines(differences)}{chr(10) if differences else ' '}Seed whatever builds or splits it, "
+        "undo the change, or choose another out= to start afresh. If the change is meant, write "
+        "Checkpoint(..., allow_changes=True)."
+    )
+
+
+def warn_of_lost(lost: Sequence[Finding]) -> None:
+    if lost:
+        warn(
+            "this resume may not be exact: the run had changed values that no checkpoint holds:"
+            + listed(lost)
+            + how_to_ignore(lost)
+        )
+
+
+def gained_and_lost(matches: Matches, warns: bool) -> list[str]:
+    """Warns of them, or else describes them."""
+    gained, lost = ", ".join(each.label for each in matches.gained), ", ".join(matches.lost)
+    if not warns:
+        return [
+            f"the script has {verb} {what}"
+            for verb, what in (("gained", gained), ("lost", lost))
+            if what
+        ]
+    if gained:
+        warn(
+            f"the script has gained {gained}, which the checkpoint lacks. The run goes on, with "
+            "no earlier progress there."
+        )
+    if lost:
+        warn(f"the script has lost {lost}, which the checkpoint holds. The run goes on without.")
+    return []
+
+
+def warn_of_hardware(saved: Mapping[str, Any], holders: Iterable[Any]) -> None:
+    devices = [name for name in saved["data"]["now"]["streams"] if ":" in name]
+    if devices and not has_device(torch.device(devices[0])):
+        warn(f"this resume may not be exact: the run drew from {devices[0]}, which is not here.")
+    models = (holder for holder in holders if isinstance(holder, Module))
+    for layer in (layer for model in models for layer in model.modules()):
+        has_dropout = isinstance(layer, RNNBase) and layer.dropout and layer.num_layers > 1
+        if has_dropout and torch.backends.cudnn.is_acceptable(next(layer.parameters())):  # type: ignore[no-untyped-call]
+            warn(
+                f"this resume may not be exact: cuDNN keeps the RNG state for the dropout of "
+                f"{type(layer).__name__} where no checkpoint can reach it. Stack single layers "
+                "with nn.Dropout in between, or set torch.backends.cudnn.enabled = False."
+            )
+            return
+
+
+def _limit_of(engine: Engine) -> str:
+    return "max_epochs" if engine.state.max_iters is None else "max_iters"
+
+
+def _lines(changes: Sequence[str]) -> str:
+    more = [f"and {len(changes) - _MOST_CHANGES} more"] if len(changes) > _MOST_CHANGES else []
+    return "".join(f"\n  {line}" for line in [*changes[:_MOST_CHANGES], *more])
