@@ -106,7 +106,8 @@ def main():
     trainer = Engine(step, out=arguments.out)
     trainer.extend(
         LogReport(to=[sinks.Table(), sinks.Plot()]),
-        Checkpoint({"model": model, "optimizer": optimizer}),
+        # The beam keeps its latest solution only so as not to solve twice.
+        Checkpoint({"model": model, "optimizer": optimizer}, ignore=["beam.*"]),
     )
 
     @trainer.on(Events.EPOCH_COMPLETED)

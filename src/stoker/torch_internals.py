@@ -82,6 +82,10 @@ def buffers_of(module: Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_registered(module: Module, name: str) -> bool:
+    return name in module._parameters or name in module._buffers or name in module._modules
+
+
 def set_unsaved_buffer(module: Module, name: str, value: Any) -> None:
     module._buffers[name] = value
     module._non_persistent_buffers_set.add(name)

@@ -128,7 +128,10 @@ def run(out, trigger, fuse=None, **options):
     trainer, tally = Engine(step, out=out), Tally()
     trainer.extend(
         Checkpoint(
-            {"model": parts.model, "optimizer": parts.optimizer}, trigger=trigger, **options
+            {"model": parts.model, "optimizer": parts.optimizer},
+            trigger=trigger,
+            ignore=["calls"],
+            **options,
         ),
         Evaluate(parts.model, val_step, parts.val_loader),
         Schedule(parts.scheduler, (1, "epoch")),

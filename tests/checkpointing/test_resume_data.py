@@ -3,11 +3,12 @@
 import random
 import time
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
-from jobs import Job, Samples, Stream, sample
+from jobs import Job, Killed, Samples, Stream, kill, sample
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -510,3 +511,59 @@ def test_an_error_in_the_data_that_a_handler_takes_does_not_end_the_pass(tmp_pat
         return job.run(max_epochs=2), job.data.dataset.loaded
 
     assert run(tmp_path) == run(None)
+
+
+class Forgetful(Stream):
+    """Its state leaves out its buffer, except in the first batches, and stays for later passes."""
+
+    def __init__(self):
+        super().__init__(60)
+        self.start = self.position = 0
+
+    def __iter__(self):
+        buffer, rng = [], random.Random(0)
+        for self.position in range(self.start + 1, 61):
+            buffer.append(self.position)
+            if self.position < 9 or len(buffer) == 9:
+                yield sample(
+                    buffer.pop(rng.randrange(len(buffer)) if self.position > 8 else 0) % 11
+                )
+        yield from (sample(index % 11) for index in buffer)
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_state_that_brings_back_only_early_batches_is_not_trusted(tmp_path, kind):
+    expected = Job(lambda: loader(Forgetful(), kind)).plain_loop(2)
+    for stop in (2, 3, 11, 20, 23):
+        out = tmp_path / str(stop)
+        assert resumed(lambda: loader(Forgetful(), kind), out, [stop], max_epochs=2) == expected
+
+
+@pytest.mark.parametrize("shuffles", [True, False])
+def test_a_hugging_face_stream_gives_every_sample_once_in_each_epoch(tmp_path, shuffles):
+    import datasets
+
+    def run(out, stop=None):
+        stream = datasets.Dataset.from_dict({"id": range(2200)}).to_iterable_dataset()
+        stream = stream.shuffle(seed=0, buffer_size=1000) if shuffles else stream
+        trainer = Engine(lambda batch: trainer.state.seen.extend(batch["id"].tolist()), out=out)
+        trainer.state.seen = []
+        trainer.extend(checkpoint := Checkpoint({}))
+        # By a handler, so that the save is not foreseen.
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=stop or 999), checkpoint.__call__)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=(stop or 999) + 1), kill)
+        with suppress(Killed):
+            trainer.run(DataLoader(stream, 100), max_epochs=2)
+        return trainer.state.seen, trainer.state.epoch_length
+
+    expected = run(tmp_path / "unbroken")
+    assert sorted(expected[0]) == sorted([*range(2200)] * 2)
+    for stop in (3, 13, 30):
+        run(tmp_path / str(stop), stop)
+        assert run(tmp_path / str(stop)) == expected, stop

@@ -155,7 +155,9 @@ def test_a_checkpointed_run_resumes_with_the_batches_that_it_would_have_had(
             seen[engine.state.iteration] = batch
 
         engine, seen = Engine(step, out=tmp_path / out), {}
-        engine.extend(Checkpoint({}, trigger=(5, "iteration") if crash else (1, "epoch")))
+        engine.extend(
+            Checkpoint({}, trigger=(5, "iteration") if crash else (1, "epoch"), ignore=["seen"])
+        )
         engine.run(loader(kind, num_workers=workers), max_epochs=3, epoch_length=epoch_length)
         return seen
 

@@ -71,7 +71,9 @@ class Job:
         validation = DataLoader(held_out, 2, sampler=ShardSampler(held_out))
         self.trainer = Engine(lambda engine, x: self.step(x, engine.state.iteration), out=out)
         objects = {"model": self.model if name_wrapper else self.bare, "optimizer": self.optimizer}
-        self.checkpoint = Checkpoint(objects, **{"trigger": (1, "iteration"), **options})
+        self.checkpoint = Checkpoint(
+            objects, ignore=["steps"], **{"trigger": (1, "iteration"), **options}
+        )
         self.trainer.extend(
             Evaluate(self.model, lambda x: self.model(x).square().mean(), validation),
             KeepBest(self.model, minimize="val/loss"),

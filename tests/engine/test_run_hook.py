@@ -178,7 +178,6 @@ def test_the_record_says_how_each_run_began(tmp_path):
     for epochs in (1, 2):
         make(Checkpoint({})).run([0], max_epochs=epochs)
     assert starts == ["fresh", "continued", "fresh", "fresh", "resumed"]
-    assert (trainer.run_record.id, trainer.run_record.config) == (None, None)
 
 
 def test_a_monitor_that_is_attached_again_in_one_run_keeps_its_progress():

@@ -1,5 +1,6 @@
 """Sinks that users write, with nothing but the public `Sink`."""
 
+import json
 import os
 import signal
 from contextlib import suppress
@@ -136,7 +137,8 @@ def test_open_comes_after_the_state_and_tells_the_run_and_its_rows(tmp_path):
     second.rows[0].clear()
     assert log.log[0]["iteration"] == 3
     run = second.run
-    assert (run.id, run.name, run.config, run.out) == (None, "digits", None, tmp_path / "digits")
+    assert (run.name, run.config, run.out) == ("digits", None, tmp_path / "digits")
+    assert run.id == json.loads((run.out / "run.json").read_text())["id"]
 
 
 def test_a_run_without_a_folder_has_no_name():

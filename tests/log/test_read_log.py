@@ -35,7 +35,8 @@ def test_a_runs_rows_come_back_with_non_finite_numbers_as_floats(name, tmp_path)
 
     assert repr(read_log(tmp_path)) == repr(log.log)
     assert repr(read_log(str(tmp_path / name.format(iteration=11)))) == repr(log.log)
-    assert pandas.DataFrame(read_log(tmp_path))["loss"].dtype == "float64"
+    with pandas.option_context("future.infer_string", False):  # Arrow refuses a lone surrogate.
+        assert pandas.DataFrame(read_log(tmp_path))["loss"].dtype == "float64"
 
 
 def test_the_stored_run_opens():

@@ -8,7 +8,6 @@ import re
 
 import numpy as np
 import torch
-import torchmetrics
 from parts import ROOT, sgd
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, StepLR
@@ -34,11 +33,17 @@ def test_load_state_dict_reads_the_versions_of_the_layers():
     assert not nn.BatchNorm1d(1).load_state_dict(older, strict=False).missing_keys
 
 
-def test_a_metric_gives_its_sums_and_its_number_of_updates():
-    metric = torchmetrics.SumMetric()
-    metric.update(3.0)
-    assert list(internals.metric_state(metric).values()) == [3, metric.update_count]
-    assert internals.metric_state(torchmetrics.MetricCollection([metric])) == {}
+def test_a_modules_parts_are_told_apart():
+    module = torch.nn.BatchNorm1d(1)
+    module.register_buffer("mask", torch.ones(1), persistent=False)
+    module.register_forward_hook(print)
+    module.inner = torch.nn.LazyLinear(1)
+    parts = internals.module_parts(module)
+    assert [*parts.weights, "inner.weight", "inner.bias"] == list(module.state_dict())
+    assert (list(parts.layers), list(parts.other_buffers)) == (["inner"], ["mask"])
+    assert (list(parts.hooks.values()), parts.attributes["eps"]) == ([[print]], module.eps)
+    assert internals.module_parts(module.inner).hooks == {}
+    assert internals.layer_class(torch.nn.LazyLinear) is torch.nn.Linear
 
 
 def test_a_tensors_version_rises_with_a_change_in_place():
@@ -108,8 +113,9 @@ def test_no_other_file_reaches_a_private_name_by_a_string():
         for path in source.rglob("*.py")
         if by_string.search(path.read_text()) and path.parent.name not in ("rnn", "solvers")
     }
-    # A named tuple's `_make` is public.
+    # A named tuple's `_make` and `_fields` are public.
     assert found == {"torch_internals.py", "data/workers.py", "distributed/fsdp.py"} | {
+        "checkpointing/inventory/walker.py",
         "data/padding.py",
         "supervised/batches.py",
     }

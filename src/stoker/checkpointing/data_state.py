@@ -43,7 +43,7 @@ class DataState:
             key: entry.value
             for key, entry in walker.entries.items()
             if entry.kind in ("object", "opaque")
-            and not isinstance(entry.value, DataLoader | Module)
+            and not kinds.is_a(entry.value, DataLoader | Module)
             if entry.has_state or (self._is_part(entry.value, walker) and is_stateful(entry.value))
         }
 
@@ -79,11 +79,13 @@ class DataState:
 
     def snapshot(self, walker: Walker | None = None, is_quick: bool = False) -> Snapshot:
         walker = self._latest = walker or (self._quick_walk() if is_quick else self._walk(None))
+        baseline, entries = self._inventory.data, walker.entries.values()
         return {
             **self.rng_state(walker),
             "epochs": {path: epoch_attributes(p) for path, p in named_parts(self._data).items()},
             "values": on_cpu(self._inventory.data.save(walker)),
             "states": self.states(walker),
+            "sampled": [baseline.digest_of(e) for e in entries if e.identity is not None],
         }
 
     def prepare(self, snapshots: Iterable[Snapshot]) -> None:

@@ -33,8 +33,8 @@ def add(
     path: Path,
     contents: Contents,
     coordinator: Coordinator,
-    copies: RunFiles,
     abandoned: threading.Event,
+    copies: RunFiles | None = None,
 ) -> None:
     """The checkpoint takes its name only when all ranks have written, synced and checked theirs."""
     folder, is_first = path.parent, coordinator.rank == 0
@@ -57,7 +57,7 @@ def add(
     def commit() -> None:
         if is_first:
             summary = contents.summary | {
-                "run_files": copies.add(contents.run_files, partial, path)
+                "run_files": (copies or RunFiles()).add(contents.run_files, partial, path)
             }
             manifest.write_manifest(partial, summary, files)
             partial.rename(path)

@@ -76,6 +76,8 @@ class Replay:
             elif self._pass["is_first"]:
                 self._load(self._start(), count)
         self.shares_rng = False
+        # A large value is not kept as it was then, so another batch proves nothing if it changed.
+        self.differs &= self._pass["before_iter"].get("sampled") == self._now.get("sampled")
 
     def _beginning(self, count: int) -> list[int]:
         """Of a further pass of the same persistent workers."""

@@ -77,7 +77,7 @@ class Writer:
         self.wait()
 
     def _write(self, path: Path, contents: files.Contents, coordinator: Coordinator) -> None:
-        files.add(path, contents, coordinator, self._run_files, self._abandoned)
+        files.add(path, contents, coordinator, self._abandoned, self._run_files)
         self.committed.append(path)
         if coordinator.rank == 0:
             checkpoints.prune(path.parent, self._keep, self._permanent)

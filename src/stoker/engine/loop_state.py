@@ -1,5 +1,6 @@
 """Where the loop is."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,15 +30,14 @@ class LoopState:
         """Whether the iteration under way is the last of its epoch."""
         return self.epoch_iteration == self.counters.epoch_length
 
-    def reopen_broken_epoch(self) -> None:
-        """After an error or Ctrl-C in mid-epoch, have the next run finish that epoch.
-
-        A run of one epoch, such as an evaluation, starts again.
-        """
+    def iterations_left_out(self) -> float:
+        """Those that the open epoch lacks, if an error or Ctrl-C has ended the run in it."""
         state = self.counters
-        is_short = not state.epoch_length or state.iteration < state.epoch * state.epoch_length
-        if self.in_epoch and is_short and state.max_epochs != 1 and not self.is_last_iteration():
-            state.epoch, self.in_epoch = state.epoch - 1, False
+        if not self.in_epoch or self.is_last_iteration() or state.max_epochs in (None, 1):
+            return 0
+        return (
+            state.epoch * state.epoch_length - state.iteration if state.epoch_length else math.inf
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {

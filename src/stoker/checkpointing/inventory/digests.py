@@ -8,7 +8,7 @@ import itertools
 import marshal
 import operator
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -18,12 +18,16 @@ import xxhash
 
 from stoker.checkpointing.checksum import full_checksum, is_dense, sampled_checksum
 from stoker.checkpointing.inventory import kinds
+from stoker.checkpointing.inventory.kinds import is_a
 from stoker.data.seeding import Seeding
 from stoker.distributed.fsdp import is_sharded
 from stoker.rng import generator_state
 from stoker.torch_internals import tensor_version
 
+Names = Callable[[dict[int, Any]], dict[int, str]]
+
 SAMPLE_VALUES = 4096
+_SAMPLE_BYTES = 2**24
 
 _LONGEST_TEXT, _SAMPLE_ITEMS, _MOST_IDENTITIES, _CHUNK = 60, 64, 200_000, 2**18
 _MARSHALLED = (int, float, bool, str, bytes, type(None))
@@ -47,22 +51,22 @@ def shown(digest: str) -> str:
 
 
 def atom_digest(value: Any) -> str:
-    if isinstance(value, np.generic) and not isinstance(value, np.void):
+    if is_a(value, np.generic) and not is_a(value, np.void):
         return f"{value!s}#{value.dtype}"
-    text = hex(value) if isinstance(value, int) and value.bit_length() > 999 else repr(value)
+    text = hex(value) if is_a(value, int) and value.bit_length() > 999 else repr(value)
     if len(text) <= _LONGEST_TEXT and "#" not in text:
         return text
     return f"{text[:_LONGEST_TEXT]}#{_hash(text)}"
 
 
 def bytes_in(value: Any) -> int:
-    if isinstance(value, np.ndarray):
+    if is_a(value, np.ndarray):
         return value.nbytes
     return value.numel() * value.element_size() if is_dense(value) else 0
 
 
 def tensor_digest(value: Any, is_sampled: bool) -> str:
-    is_array, form = isinstance(value, np.ndarray), tensor_form_of(value)
+    is_array, form = is_a(value, np.ndarray), tensor_form_of(value)
     name = f"{'an array' if is_array else 'a tensor'} of shape {tuple(value.shape)}"
     if not is_array and is_sharded(value):
         value = value.to_local()
@@ -98,26 +102,26 @@ def tensor_form_of(value: Any) -> str:
 
 
 def rng_state_of(value: Any) -> Any:
-    if isinstance(value, Seeding):
+    if is_a(value, Seeding):
         return value.passes.state_dict() | {"epoch": value.epoch}
     return generator_state(value)
 
 
 def generator_digest(value: Any) -> str:
     state = rng_state_of(value)
-    is_tensor = isinstance(state, torch.Tensor)
+    is_tensor = is_a(state, torch.Tensor)
     return f"a random generator#{full_checksum(state) if is_tensor else state_checksum(state):x}"
 
 
 def state_checksum(state: Any) -> int:
     """Of every entry in a `state_dict`, with large tensors sampled."""
-    if isinstance(state, dict):
+    if is_a(state, dict):
         state = list(state.items())
-    if isinstance(state, list | tuple) and not set(map(type, state)).issubset(_MARSHALLED):
+    if is_a(state, list | tuple) and not set(map(type, state)).issubset(_MARSHALLED):
         state = list(map(state_checksum, state))
-    elif isinstance(state, torch.Tensor | np.ndarray):
+    elif is_a(state, torch.Tensor | np.ndarray):
         state = tensor_digest(state, is_sampled=True)
-    elif not isinstance(state, list | tuple) and kinds.kind_of(type(state)) != "atom":
+    elif not is_a(state, list | tuple) and kinds.kind_of(type(state)) != "atom":
         state = type(state).__name__
     return xxhash.xxh3_64_intdigest(ascii(state).encode())
 
@@ -128,10 +132,11 @@ def container_name(container: object) -> str:
 
 
 def contents_of(
-    container: object, seen: Container[int], is_plain: Callable[[type], bool], most_bytes: float
+    container: object, names: Names, is_plain: Callable[[type], bool], most_bytes: float
 ) -> Contents | None:
     """Reads all of it, one level of nesting at a time. None if it is larger than `most_bytes`.
 
+    `names` picks the objects that have entries of their own, and are not read again here.
     `is_plain` says whether to read an object's attributes, and raises `NotBulk` if it must.
     """
     digest, size, inner = xxhash.xxh3_64(), 0, dict[int, Any]()
@@ -145,12 +150,13 @@ def contents_of(
             digest.update(cls.__name__.encode() + mask)
             if kind not in ("atom", "tuple"):
                 fresh = dict(zip(map(id, items), items, strict=True))
-                items = [
-                    item
-                    for key, item in fresh.items()
-                    if key not in inner and (key not in seen or item is container)
-                ]
-                inner.update(zip(map(id, items), items, strict=True))
+                known = names(fresh) if inner else {}
+                first = {k: item for k, item in fresh.items() if k not in inner and k not in known}
+                inner |= first
+                if len(first) < len(items):  # Which object stands where.
+                    numbers: dict[int, Any] = dict(zip(inner, itertools.count())) | known
+                    digest.update(ascii([numbers[id(item)] for item in items]).encode())
+                items = list(first.values())
             if kind == "tensor":
                 size += sum(map(operator.attrgetter("nbytes"), items))
             elif kind in ("tuple", "container", "bulk"):
@@ -166,7 +172,16 @@ def contents_of(
     return Contents(f"{container_name(container)}#{digest.hexdigest()}", size, inner)
 
 
-def sample_of(container: Any) -> list[Any]:
+def sampled_contents(container: object, names: Names, is_plain: Callable[[type], bool]) -> str:
+    sample = _sample_of(container)
+    for part in (sample, sample[-1:]):  # Each item may be large itself.
+        with contextlib.suppress(NotBulk):
+            if contents := contents_of(part, names, is_plain, _SAMPLE_BYTES):
+                return contents.digest.rpartition("#")[2]
+    return ""
+
+
+def _sample_of(container: Any) -> list[Any]:
     """Some items from all over a list, and from both ends of any other container."""
     base, count = kinds.base_of(type(container)), kinds.length_of(container)
     if base in (list, tuple):
@@ -181,9 +196,9 @@ def sample_of(container: Any) -> list[Any]:
 
 def identity_of(value: Any) -> int:
     """A number that changes with most changes that a sample misses. It is this process's own."""
-    if isinstance(value, torch.Tensor):
+    if is_a(value, torch.Tensor):
         return 0 if value.is_inference() else tensor_version(value)
-    if isinstance(value, list):
+    if is_a(value, list):
         # A list ends with a pointer to its items' addresses, and their number. Python would take
         # twenty times as long to read them.
         start = id(value) + list.__basicsize__ - 2 * _POINTER
@@ -192,7 +207,7 @@ def identity_of(value: Any) -> int:
         for offset in range(0, list.__len__(value) * _POINTER, _CHUNK):
             digest.update(addresses[offset : min(offset + _CHUNK, list.__len__(value) * _POINTER)])
         return digest.intdigest()
-    if isinstance(value, np.ndarray) or kinds.length_of(value) > _MOST_IDENTITIES:
+    if is_a(value, np.ndarray) or kinds.length_of(value) > _MOST_IDENTITIES:
         return 0
     return hash(tuple(map(id, kinds.values_in(value))))
 
@@ -217,7 +232,7 @@ def position_of(iterator: Any, depth: int = 6) -> list[Any]:
         if type(held) is list and cls is itertools.cycle:
             position.append(len(held))
         for each in held[:8] if type(held) is tuple else [held]:
-            if depth and kinds.defines(type(each), "__next__") and not isinstance(each, type):
+            if depth and kinds.defines(type(each), "__next__") and not is_a(each, type):
                 position += position_of(each, depth - 1)
     return position
 
@@ -254,7 +269,7 @@ def _read_tensors(items: list[Any], digest: Any) -> None:
     forms = list(map(operator.attrgetter("shape", "dtype"), items))
     is_uniform = forms.count(forms[0]) == len(forms)
     digest.update(repr(forms[0] if is_uniform else forms).encode())
-    if isinstance(items[0], np.ndarray):
+    if is_a(items[0], np.ndarray):
         for item in items:
             digest.update(b"" if item.dtype.hasobject else item.tobytes())
         return

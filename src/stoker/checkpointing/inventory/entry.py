@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Entry:
     size: int = 0  # Of a tensor or a long container, in bytes.
     target: str = ""  # The key of the entry that an alias stands for.
     has_state: bool = False  # It has a `state_dict` that no enclosing module's includes.
+    inner: Sequence[Any] = ()  # The mutable objects in a long container, if it is saved.
     members: dict[Any, "Entry"] = field(default_factory=dict)
     """By attribute, or by an index or key in brackets."""
 
@@ -49,13 +50,17 @@ class Entry:
 class Origins:
     """The objects that the script started with, and the keys that they had then."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Collection[Entry]) -> None:
         self._keys: dict[int, str] = {}
         self._objects: dict[str, Callable[[], Any]] = {}
         for entry in entries:
             if entry.kind not in ("atom", "tuple", "alias", "skipped"):
                 self._keys.setdefault(id(entry.value), entry.key)
                 self._objects[entry.key] = _reference_to(entry.value)
+        for entry in entries:
+            for number, value in enumerate(entry.inner):
+                key = self._keys.setdefault(id(value), f"{entry.key}[#{number}]")
+                self._objects[key] = _reference_to(value)
 
     def key_of(self, value: object) -> str | None:
         key = self._keys.get(id(value))

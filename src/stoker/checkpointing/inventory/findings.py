@@ -9,6 +9,7 @@ from torch.nn import Module
 from stoker.checkpointing.inventory import digests
 from stoker.checkpointing.inventory.baseline import Baseline
 from stoker.checkpointing.inventory.entry import Entry
+from stoker.checkpointing.inventory.kinds import is_a
 from stoker.checkpointing.inventory.records import Recorder
 from stoker.checkpointing.inventory.walker import MOST_BYTES, MOST_ITEMS, Walker
 from stoker.messages import printable
@@ -77,7 +78,8 @@ def lost(changes: Mapping[str, Change], baseline: Baseline, walker: Walker) -> l
             found[key] = None
         elif entry is None:
             # The script may have dropped it, or what held it, or may now ignore it.
-            has_holder = change.parent is None or change.parent in walker.entries
+            holder = walker.entries.get(change.parent or "")
+            has_holder = change.parent is None or (holder is not None and holder.kind != "skipped")
             is_dropped = not has_holder or (change.was_there and key not in baseline.notes)
             is_quiet = is_dropped or walker.is_ignored(change.path) or key.startswith("class ")
             problem = _contrast(change.digest, None)
@@ -122,11 +124,11 @@ def unsaved_states(started: Baseline, walker: Walker) -> Iterator[Entry]:
             is_new = entry.has_state and started.origins.key_of(entry.value) is None
             holders = [entry] if is_new and not recorder.can_create(entry.value) else []
         elif entry.kind == "tensor" and entry.rules.in_module and line[0].rules.is_saved:
-            holders = [each for each in line if each.has_state and isinstance(each.value, Module)]
+            holders = [each for each in line if each.has_state and is_a(each.value, Module)]
         else:
             holders = [each for each in line if each.has_state and not each.rules.is_saved]
         for holder in holders:
-            is_layer = isinstance(holder.value, Module) and not [*holder.value.parameters()]
+            is_layer = is_a(holder.value, Module) and not [*holder.value.parameters()]
             is_swap = is_layer and started.origins.key_of(holder.value) is None
             if not is_swap and id(holder.value) not in walker.saved_elsewhere:
                 yield holder
@@ -159,7 +161,7 @@ def fix_for(entry: Entry, walker: Walker, baseline: Baseline) -> str:
     # The outermost that can be named, since that saves all within it.
     unsaved = [each for each in line if not each.rules.is_saved]
     if line[0].rules.is_saved and entry.kind == "tensor" and entry.rules.in_module:
-        unsaved = [each for each in line if isinstance(each.value, Module)]
+        unsaved = [each for each in line if is_a(each.value, Module)]
     named = next((each for each in unsaved if each.has_state or each.kind in _NAMEABLE), entry)
     if is_scripts(named) and (named.has_state or named.kind in _NAMEABLE):
         return f"Name it: {_naming(named)}"

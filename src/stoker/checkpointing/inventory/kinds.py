@@ -12,7 +12,7 @@ import random
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -65,6 +65,15 @@ _KINDS: dict[Kind, Any] = {
 }
 
 
+if TYPE_CHECKING:
+    from builtins import isinstance as is_a
+else:
+
+    def is_a(value, classes):
+        """`isinstance`, which would ask a proxy or a mock for its `__class__`."""
+        return issubclass(type(value), classes)
+
+
 def cached_by_class(function: Function) -> Function:
     """By weak reference, since the methods of a class that a function defines may hold a model."""
     results: weakref.WeakKeyDictionary[type, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -81,7 +90,6 @@ def cached_by_class(function: Function) -> Function:
 
 @cached_by_class
 def kind_of(cls: type) -> Kind:
-    """Takes the type, since `isinstance` would ask a proxy or a mock for its `__class__`."""
     return next((kind for kind, bases in _KINDS.items() if issubclass(cls, bases)), "object")
 
 

@@ -16,6 +16,9 @@ import torch
 from stoker.checkpointing.checksum import is_dense
 from stoker.checkpointing.inventory import kinds
 from stoker.checkpointing.inventory.code import Ownership
+from stoker.checkpointing.inventory.entry import Origins
+from stoker.checkpointing.inventory.kinds import is_a
+from stoker.checkpointing.mapped import copy_into
 from stoker.checkpointing.serialization import copied, decode, encode
 
 OBJECT = "stoker:object"
@@ -54,8 +57,8 @@ class Classes:
         cls = type(value)
         if not self._is_plain(cls):
             raise NotRestorable
-        option: Any = value.maxlen if isinstance(value, deque) else None
-        if isinstance(value, defaultdict) and value.default_factory is not None:
+        option: Any = value.maxlen if is_a(value, deque) else None
+        if is_a(value, defaultdict) and value.default_factory is not None:
             option = getattr(value.default_factory, "__name__", "")
             if _FACTORIES.get(option) is not value.default_factory:
                 raise NotRestorable
@@ -71,7 +74,7 @@ class Classes:
         if module == "types" and qualname == "SimpleNamespace":
             found = kinds.PLAIN_TYPES[0]
         found = self._known.get((module, qualname), found)
-        if not isinstance(found, type) or not self._is_plain(found):
+        if not is_a(found, type) or not self._is_plain(found):
             raise NotRestorable
         return found
 
@@ -85,7 +88,7 @@ class Classes:
         value = (kinds.PLAIN_TYPES[0] if is_namespace else base).__new__(cls)
         if base is deque:
             deque.__init__(value, (), option)
-        elif isinstance(value, defaultdict):
+        elif is_a(value, defaultdict):
             value.default_factory = _FACTORIES.get(option)
         return value
 
@@ -109,8 +112,10 @@ class Classes:
 class Packer:
     """`key_of` gives the key of an object that is saved apart, or None."""
 
-    def __init__(self, classes: Classes, key_of: Callable[[object], str | None]) -> None:
-        self._classes, self._key_of = classes, key_of
+    def __init__(
+        self, classes: Classes, key_of: Callable[[object], str | None], origins: Origins
+    ) -> None:
+        self._classes, self._key_of, self._origins = classes, key_of, origins
         self._numbers: dict[int, int] = {}
 
     def pack(self, value: Any) -> Any:
@@ -123,19 +128,20 @@ class Packer:
             return (OBJECT, key)
         if id(value) in self._numbers:
             return (_AGAIN, self._numbers[id(value)])
-        is_mutable = not isinstance(value, tuple | frozenset)
+        is_mutable = not is_a(value, tuple | frozenset)
         number = self._numbers.setdefault(id(value), len(self._numbers)) if is_mutable else None
+        origin = self._origins.key_of(value)  # If the script made it, it is filled in place.
         if kind == "tensor":
-            return (_NEW, number, None, pack_tensor(value))
+            return (_NEW, number, origin, None, pack_tensor(value))
         if kind not in ("tuple", "container", "bulk", "object"):
             raise NotRestorable
-        return (_NEW, number, self._classes.name(value), self.pack_members(value))
+        return (_NEW, number, origin, self._classes.name(value), self.pack_members(value))
 
     def pack_members(self, value: Any) -> list[Any]:
         """The items in order. Keys and values take turns, as do names and attributes."""
         if kinds.base_of(type(value)) is object:
             members = [part for item in kinds.attributes_of(value).items() for part in item]
-        elif isinstance(value, dict):
+        elif is_a(value, dict):
             pairs = zip(kinds.keys_of(value), kinds.values_in(value), strict=True)
             members = [part for pair in pairs for part in pair]
         else:
@@ -143,7 +149,7 @@ class Packer:
         return members if _AS_IS.issuperset(map(type, members)) else list(map(self.pack, members))
 
     def _pack_atom(self, value: Any) -> Any:
-        if isinstance(value, enum.Enum):
+        if is_a(value, enum.Enum):
             return (_MEMBER, self._classes.name(value), value.name)
         if type(value) in _AS_TEXT:
             return (_TEXT, type(value).__name__, _AS_TEXT[type(value)][0](value))
@@ -156,9 +162,11 @@ class Packer:
 class Unpacker:
     """`resolve` gives the object for a key."""
 
-    def __init__(self, classes: Classes | None, resolve: Callable[[str], Any]) -> None:
+    def __init__(
+        self, classes: Classes | None, resolve: Callable[[str], Any], origins: Origins | None = None
+    ) -> None:
         """Without `classes`, objects come back as dicts, and other containers as lists."""
-        self._classes, self._resolve = classes, resolve
+        self._classes, self._resolve, self._origins = classes, resolve, origins or Origins(())
         self._made: dict[int, Any] = {}
 
     def unpack(self, packed: Any) -> Any:
@@ -176,7 +184,12 @@ class Unpacker:
             return parse(fields[1])
         if tag != _NEW:
             return decode(packed)
-        number, name, members = fields
+        number, origin, name, members = fields
+        target = self._origins.get(origin)
+        if target is not None and number is not None and _fits(target, name, members):
+            self._made[number] = target
+            fill_tensor(target, members) if name is None else self.unpack_into(target, members)
+            return target
         if name is None:
             devices = self._classes is not None
             return self._made.setdefault(number, unpack_tensor(members, devices))
@@ -207,7 +220,7 @@ class Unpacker:
 
 
 def pack_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if is_a(value, np.ndarray):
         value = np.asarray(value)
     else:
         value = value if value.is_leaf else value.detach()
@@ -225,10 +238,34 @@ def unpack_tensor(packed: Any, devices: bool = True) -> Any:
         return decode(copied(packed), devices=devices)
 
 
+def fill_tensor(target: Any, packed: Any) -> None:
+    value = decode(packed, devices=False)
+    if is_a(target, np.ndarray):
+        if target.shape != value.shape:
+            target.resize(value.shape, refcheck=False)
+        if target.tobytes() != value.tobytes():  # It may be read-only.
+            target[...] = value
+    elif (target.shape, target.dtype) != (value.shape, value.dtype):
+        target.data = copied(value).to(target.device)
+    elif (
+        not is_dense(target) or 0 not in target.stride() or not torch.equal(target.cpu(), value)
+    ):  # As after `expand`.
+        copy_into(target, value)
+
+
+def _fits(target: object, name: list[Any] | None, members: Any) -> bool:
+    if name is None:
+        is_array = type(members) is tuple and members[0] == "stoker:array"
+        return is_a(target, np.ndarray if is_array else torch.Tensor)
+    return bool(name[1] == type(target).__qualname__)
+
+
 def replace_items(target: Any, items: list[Any]) -> None:
     """In place. A dict takes pairs, and so does an object, for its attributes."""
     base = kinds.base_of(type(target))
     if base is object:
+        for name in kinds.attributes_of(target).keys() - dict(items).keys():
+            object.__delattr__(target, name)
         for name, value in items:
             set_attribute(target, name, value)
         return

@@ -16,9 +16,9 @@ import torch
 from stoker import torch_internals as internals
 from stoker.checkpointing.inventory import digests, kinds, packing
 from stoker.checkpointing.inventory.entry import Entry, Origins
+from stoker.checkpointing.inventory.kinds import is_a
 from stoker.checkpointing.inventory.packing import Classes, NotRestorable, Packer, Unpacker
 from stoker.checkpointing.inventory.walker import BUFFER, Walker
-from stoker.checkpointing.mapped import copy_into
 from stoker.checkpointing.serialization import copied, decode, encode, is_same
 from stoker.data.seeding import Seeding
 from stoker.rng import set_generator_state
@@ -52,11 +52,7 @@ class Recorder:
             if entry.kind == "tensor":
                 return record | {"tensor": packing.pack_tensor(value)}
             if entry.kind == "generator":
-                kind = (
-                    str(value.device)
-                    if isinstance(value, torch.Generator)
-                    else type(value).__name__
-                )
+                kind = str(value.device) if is_a(value, torch.Generator) else type(value).__name__
                 return record | {"generator": kind, "state": encode(digests.rng_state_of(value))}
             if entry.kind == "bulk":
                 members = self._packer().pack_members(value)
@@ -103,7 +99,7 @@ class Recorder:
         return self._packer().pack(key)
 
     def _packer(self) -> Packer:
-        return Packer(self._classes, self._key_of)
+        return Packer(self._classes, self._key_of, self._origins)
 
     def _key_of(self, value: object) -> str | None:
         key = self._walker.seen.get(id(value))
@@ -220,10 +216,10 @@ class Restorer:
     def _fill(self, target: Any, record: Record, is_new: bool) -> None:
         if "tensor" in record:
             if not is_new:
-                _fill_tensor(target, record["tensor"])
+                packing.fill_tensor(target, record["tensor"])
         elif "generator" in record:
             state = decode(copied(record["state"]))
-            if isinstance(target, Seeding):
+            if is_a(target, Seeding):
                 target.load_state_dict(state | {"seed": target.seed})
             else:
                 set_generator_state(target, state)
@@ -241,7 +237,7 @@ class Restorer:
         if "keys" in record:
             self._fill_container(target, record["keys"], slots, members, gone)
             return
-        is_module = isinstance(target, torch.nn.Module)
+        is_module = is_a(target, torch.nn.Module)
         buffers = internals.buffers_of(target) if is_module else {}
         for step, packed in slots.items():
             try:
@@ -252,6 +248,8 @@ class Restorer:
                 continue
             if step.startswith(BUFFER):
                 internals.set_unsaved_buffer(target, step.removeprefix(BUFFER), value)
+            elif is_module and internals.is_registered(target, step):
+                continue  # The run had made it a plain attribute, as pruning does.
             elif step not in members or not _is_equal(members[step].value, value):
                 packing.set_attribute(target, step, value)
         for step in gone:
@@ -278,15 +276,15 @@ class Restorer:
                 id(self._resolve(key[1])) if is_id else self._unpacker().unpack(key),
                 value,
             )
-        if isinstance(target, dict):  # A key that the script has gained stays.
+        if is_a(target, dict):  # A key that the script has gained stays.
             items |= {s: item for s, item in by_step.items() if s not in items and s not in gone}
         wanted = list(items.values())
         if len(wanted) != len(present) or not all(map(_is_equal, wanted, present)):
-            is_dict = isinstance(target, dict)
+            is_dict = is_a(target, dict)
             packing.replace_items(target, wanted if is_dict else [value for _, value in wanted])
 
     def _unpacker(self) -> Unpacker:
-        return Unpacker(self._classes, self._resolve)
+        return Unpacker(self._classes, self._resolve, self._origins)
 
 
 def find(key: str, walker: Walker, origins: Origins) -> Any:
@@ -320,7 +318,7 @@ def as_plain_data(key: str, records: Mapping[str, Record]) -> Any:
             "keys", {step: step for step in record["slots"]}
         ).items():
             item = Unpacker(None, resolve).unpack(record["slots"].get(step))
-            if isinstance(value, list):
+            if is_a(value, list):
                 value.append(item)
             else:
                 value[step if step.startswith("[#") else unpacker.unpack(packed_key)] = item
@@ -336,18 +334,6 @@ def _is_equal(one: Any, other: Any) -> bool:
     if kind == "tuple":
         return len(one) == len(other) and all(map(_is_equal, one, other))
     return kind == "atom" and digests.atom_digest(one) == digests.atom_digest(other)
-
-
-def _fill_tensor(target: Any, packed: Any) -> None:
-    value = decode(packed, devices=False)
-    if isinstance(target, np.ndarray):
-        if target.shape != value.shape:
-            target.resize(value.shape, refcheck=False)
-        target[...] = value
-    elif (target.shape, target.dtype) == (value.shape, value.dtype):
-        copy_into(target, value)
-    else:
-        target.data = copied(value).to(target.device)
 
 
 def _new_generator(kind: str, state: Any) -> Any:

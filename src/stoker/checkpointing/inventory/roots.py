@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from stoker.checkpointing.inventory import code, kinds
 from stoker.checkpointing.inventory.entry import DATA, SAVED, WATCHED, Entry, Rules
+from stoker.checkpointing.inventory.kinds import is_a
 from stoker.checkpointing.inventory.walker import Walker, held_by
 from stoker.data.parts import parts_of
 from stoker.engine import Engine, Extension
@@ -26,14 +27,26 @@ def ownership_of(engine: Engine) -> code.Ownership:
     return code.Ownership(engine.loop.step, (e.handler for e in engine.dispatcher.entries()))
 
 
-def walk_data(walker: Walker, data: object, generators: Mapping[str, Any]) -> None:
-    """The named `generators` count as the data's, since it may draw from them."""
+def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
+    """The `named` generators count as the data's, and so do named objects that its code uses."""
     walker.entered.update(map(id, parts_of(data)))
     if (seeding := kinds.attributes_of(data).get("seeding")) is not None:
         walker.seen[id(seeding)] = ""  # The position in the data includes it.
-    for name, generator in generators.items():
-        walker.add(f"named|{name}", name, generator, DATA)
+    for name, holder in named.items():
+        if kinds.kind_of(type(holder)) == "generator":
+            walker.add(f"named|{name}", name, holder, DATA)
     walker.add(TRAINING_DATA, "data", data, DATA._replace(is_compared=True))
+    walker.run()
+    functions = [entry.value for entry in walker.code if type(entry.value) is FunctionType]
+    functions += (function for cls in walker.classes for _, function in code.methods_of(cls))
+    used = {id(value) for function in functions for value in _variables_of(function)}
+    for name, holder in named.items():
+        if (
+            id(holder) in used
+            and id(holder) not in walker.seen
+            and not kinds.has_state(type(holder))
+        ):
+            walker.add(f"named|{name}", name, holder, DATA)
     walker.run()
 
 
@@ -61,11 +74,11 @@ class RunWalk:
 
         owners = {id(owner_of(f)) for f in (engine.loop.step, *self._handlers(engine))}
         # Modules first, so that any other name for a layer or a parameter is an alias.
-        for name, holder in sorted(named.items(), key=lambda item: not isinstance(item[1], Module)):
+        for name, holder in sorted(named.items(), key=lambda item: not is_a(item[1], Module)):
             # The owner of the step may hold anything, such as all the data.
             rules = SAVED._replace(is_compared=True, is_saved_unchanged=id(holder) not in owners)
             walker.add(f"named|{name}", name, holder, rules)
-            if isinstance(holder, Module):
+            if is_a(holder, Module):
                 walker.run()
         walker.run()
         self._add_state(engine, STATE, "engine.state")
@@ -273,11 +286,18 @@ class RunWalk:
 
 def owner_of(handler: Any) -> Any:
     """The object that a method is bound to. Any other handler is its own owner."""
-    while isinstance(handler, functools.partial):
+    while is_a(handler, functools.partial):
         handler = handler.func
-    is_method = kinds.kind_of(type(handler)) == "code" and not isinstance(handler, type)
+    is_method = kinds.kind_of(type(handler)) == "code" and not is_a(handler, type)
     owner = getattr(handler, "__self__", None) if is_method else None
-    return handler if owner is None or isinstance(owner, ModuleType) else owner
+    return handler if owner is None or is_a(owner, ModuleType) else owner
+
+
+def _variables_of(function: FunctionType) -> Iterator[Any]:
+    yield from map(function.__globals__.get, code.names_in(function.__code__))
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It has no value yet.
+            yield cell.cell_contents
 
 
 def _globals_of(function: Any) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from stoker.checkpointing.inventory.roots import STATE, RunWalk, ownership_of, w
 from stoker.checkpointing.inventory.walker import MOST_ENTRIES, Walker
 from stoker.engine import Engine
 from stoker.messages import describe, warn
-from stoker.rng import Generator
 
 _PYTHON = list(sys.version_info[:2])
 
@@ -35,7 +34,6 @@ class RunInventory:
     ) -> None:
         self._named, self._unwalked_events = named, list(unwalked_events)
         self._is_ignored = path_matcher(ignore)
-        self._generators = {k: v for k, v in named.items() if isinstance(v, Generator)}
         self._first: Baseline | None = None
         self._of_data: Baseline | None = None
         self._started: tuple[Baseline, Baseline] | None = None
@@ -59,7 +57,7 @@ class RunInventory:
             known = earlier = self._left = None
         entries, origins = earlier.entries if earlier else None, known.origins if known else None
         walker = Walker(ownership_of(engine), origins, self._is_ignored, entries)
-        walk_data(walker, data, self._generators)
+        walk_data(walker, data, self._named)
         if known is None:
             self._of_data = Baseline(walker)
             self._data: object = data

@@ -11,9 +11,9 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals as internals
-from stoker.checkpointing.checksum import sampled_checksum
 from stoker.checkpointing.inventory import code, digests, kinds
 from stoker.checkpointing.inventory.entry import WATCHED, Entry, Origins, Rules
+from stoker.checkpointing.inventory.kinds import is_a
 from stoker.data.seeding import Seeding
 from stoker.distributed import world_size
 from stoker.engine import Engine, State
@@ -25,6 +25,7 @@ BUFFER = "buffer:"
 """Marks the members of a module that are buffers, and not plain attributes."""
 
 _LONG = 64  # A longer container has one digest.
+_MOST_INNER = 50_000  # Up to this many objects in one are restored in place.
 _MOST_BYTES_IN_ALL = 4 * MOST_BYTES
 _SEARCH_DEPTH, _SEARCH_ITEMS, _SEARCH_OBJECTS = 6, 32, 300
 _OF_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "worker_init_fn")
@@ -127,27 +128,27 @@ class Walker:
             self._long.append(entry)
         else:
             self._visit_items(entry)
-        if is_shared and id(value) in self._in_bulk:
-            entry.digest += " shared"  # A long container's items are not restored in place.
+        if is_shared and id(value) in self._in_bulk and not entry.rules.is_saved:
+            entry.digest += " shared"  # It may have been restored as another object.
 
-    def _visit_tensor(self, entry: Entry, most_bytes: float = MOST_BYTES) -> None:
+    def _visit_tensor(self, entry: Entry, most_bytes: float = math.inf) -> None:
         value, rules = entry.value, entry.rules
         size = entry.size = digests.bytes_in(value)
         if size > digests.SAMPLE_VALUES and self._repeat(entry):
             return
-        is_sampled = rules.is_limited and size > min(most_bytes, self._bytes_left)
+        is_sampled = rules.is_limited and size > min(most_bytes, MOST_BYTES, self._bytes_left)
         entry.digest = digests.tensor_digest(value, is_sampled)
         if is_sampled:
             entry.identity = digests.identity_of(value)
         elif rules.is_limited:
             self._bytes_left -= size
         # Its gradient is saved with it, as for a tensor that is named.
-        is_trained = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+        is_trained = is_a(value, torch.Tensor) and value.requires_grad and value.is_leaf
         entry.has_state = is_trained and rules.is_saved and rules.loading is None
 
     def _visit_items(self, entry: Entry) -> None:
         container, keys = entry.value, kinds.keys_of(entry.value)
-        is_dict = isinstance(container, dict)
+        is_dict = is_a(container, dict)
         steps = [self._step_for(key, number) for number, key in enumerate(keys)]
         if fields := getattr(type(container), "_fields", None):
             steps = [f".{name}" for name in fields]
@@ -177,21 +178,32 @@ class Walker:
         contents = None
         try:
             if kinds.length_of(container) <= MOST_ITEMS or not rules.is_limited:
-                contents = digests.contents_of(container, self.seen, self._is_plain, most_bytes)
+                contents = digests.contents_of(container, self._names, self._is_plain, most_bytes)
         except digests.NotBulk:
             if entry.kind != "bulk":
                 self._visit_items(entry)
                 return
         entry.kind = "bulk"
         if contents is None:
-            sample = map(sampled_checksum, digests.sample_of(container))
-            checksum = digests.state_checksum(list(sample))
-            entry.digest = f"{digests.container_name(container)}#{checksum:x}"
+            checksum = digests.sampled_contents(container, self._names, self.ownership.owns)
+            entry.digest = f"{digests.container_name(container)}#{checksum}"
             entry.identity = digests.identity_of(container)
-        else:
-            entry.digest, entry.size = contents.digest, contents.size
-            self._in_bulk |= contents.inner
-            self._bytes_left -= contents.size if rules.is_limited else 0
+            return
+        entry.digest, entry.size = contents.digest, contents.size
+        self._bytes_left -= contents.size if rules.is_limited else 0
+        inner = list(contents.inner.values())[1:]
+        if rules.is_saved and len(inner) <= _MOST_INNER:
+            entry.inner = inner
+            # What two long containers share needs an entry of its own, to stay one object.
+            shared = [(n, item) for n, item in enumerate(inner) if id(item) in self._in_bulk]
+            for number, item in shared[:_LONG]:
+                self.add_member(entry, f"[#{number}]", item)
+        self._in_bulk |= contents.inner
+
+    def _names(self, items: dict[int, Any]) -> dict[int, str]:
+        """Of those objects, by their ids, that have entries."""
+        origins, known = self._origins, items.keys() & self.seen.keys()
+        return {i: (origins.key_of(items[i]) if origins else None) or self.seen[i] for i in known}
 
     def _repeat(self, entry: Entry) -> bool:
         earlier = self._earlier.get(entry.key)
@@ -266,12 +278,12 @@ class Walker:
 
     def _add_attributes(self, entry: Entry, attributes: dict[str, Any], is_users: bool) -> None:
         rules, caches = entry.rules, set[str]()
-        if entry.has_state and rules.loading is None and not isinstance(entry.value, Module):
+        if entry.has_state and rules.loading is None and not is_a(entry.value, Module):
             rules = rules._replace(in_state_dict=True, is_saved_unchanged=False)
         if rules.loading is not None:
             names, writes = code.loading_code(type(entry.value), rules.loading)
             rules = rules._replace(loading=names)
-            if not isinstance(entry.value, torch.utils.data.Sampler):
+            if not is_a(entry.value, torch.utils.data.Sampler):
                 caches = self.caches_among(attributes, writes)
             if entry.has_state and not is_users:  # Its position, which its state_dict gives.
                 caches |= {name for name in writes.assigned | writes.updated if name[0] == "_"}
@@ -295,7 +307,7 @@ class Walker:
         for name in values.keys() & (writes.filled | writes.assigned) - writes.updated:
             value, kind = values[name], kinds.kind_of(type(values[name]))
             if name in writes.filled and kind in ("container", "bulk", "tensor"):
-                is_queue = name in writes.emptied | writes.assigned and not isinstance(value, dict)
+                is_queue = name in writes.emptied | writes.assigned and not is_a(value, dict)
                 caches |= set() if is_queue else {name}
             elif name in writes.assigned and (
                 (kind == "object" and not self.ownership.owns(type(value)))
@@ -332,7 +344,7 @@ class Walker:
         attributes = {
             name: value
             for name, value in parts.attributes.items()
-            if is_users or name[0] != "_" or kinds.kind_of(type(value)) not in ("object", "code")
+            if is_users or name[0] != "_" or not self._is_machinery(type(value))
         }
         self._add_attributes(entry, attributes, is_users)
         for name, buffer in parts.other_buffers.items():
@@ -342,6 +354,13 @@ class Walker:
             entry.members["training"] = self.add_member(entry, ".training", module.training, mode)
         for name, hooks in parts.hooks.items():
             self.add_member(entry, f".{name}", tuple(hooks), WATCHED)
+
+    def _is_machinery(self, cls: type) -> bool:
+        """Whether it is a function or a library's object, which a library's layer may replace."""
+        is_plain = self.ownership.owns(cls) or issubclass(cls, kinds.PLAIN_TYPES)
+        return (
+            kinds.kind_of(cls) in ("object", "code") and not is_plain and not kinds.has_state(cls)
+        )
 
     def _add_weight(self, parent: Entry, name: str, weight: torch.Tensor, is_saved: bool) -> None:
         key, path = f"{parent.key}.{name}", f"{parent.path}.{name}"
