@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     digits,
     growth,
+    inventory,
     overhead,
     ranks,
     resume_peers,
@@ -74,6 +75,10 @@ WORK = {
     "save": saving.large_save,
     "resume": saving.late_resume,
     "not-due": saving.not_due,
+    "inventory": inventory.language_model,
+    "long-list": inventory.long_list,
+    "verify": inventory.verify,
+    "resume-memory": inventory.peak_memory,
     "ranks": ranks.run,
     "peers": resume_peers.compare,
     "sequences": sequences.speed,

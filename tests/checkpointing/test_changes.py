@@ -68,11 +68,11 @@ def test_the_keys_that_give_the_folder_and_the_limit_may_differ(tmp_path):
 
 
 def test_a_list_allows_only_its_keys(tmp_path, capsys):
-    run(tmp_path, 1, {"optim": {"lr": 1, "beta": 1}, "log_every": 1, "seed": 1})
+    run(tmp_path, 1, {"optim": {"lr": 7, "beta": 1}, "log_every": 7, "seed": 1})
     config = {"optim": {"lr": 2, "beta": 1}, "log_every": 2, "seed": 1}
     run(tmp_path, 2, config, allow_changes=["optim.lr", "log_*"])
-    assert "optim.lr was 1, and is now 2" in capsys.readouterr().err
-    assert starts_of(tmp_path)[1]["changes"][1] == "log_every was 1, and is now 2"
+    assert "optim.lr was 7, and is now 2" in capsys.readouterr().err
+    assert starts_of(tmp_path)[1]["changes"][1] == "log_every was 7, and is now 2"
     run(tmp_path, 3, config)
     with pytest.raises(ValueError, match=r"(?s)seed was 1.*allow_changes=\['optim', 'seed'\]"):
         run(tmp_path, 4, config | {"seed": 2, "optim": {"lr": 3}}, allow_changes=["optim"])
@@ -87,6 +87,7 @@ def rates(out, epochs, lr=1.0, make=None, how="Schedule", plateau=False, **optio
         return {"lr": optimizer.param_groups[0]["lr"], "loss": 1.0}
 
     trainer, named, log = Engine(step, out=out), {"optimizer": optimizer}, LogReport()
+    named["weight"] = optimizer.param_groups[0]["params"][0]
     if make and how == "Schedule":
         trainer.extend(Schedule(make(optimizer), (1, "epoch")))
     elif make:
@@ -309,11 +310,11 @@ def test_triggers_by_epoch_on_an_endless_stream_are_warned_about_early(tmp_path)
     def stream(length):
         trainer = echo(out=tmp_path / str(length))
         trainer.extend(LogReport(trigger=(500, "iteration")), Checkpoint({}))
-        trainer.extend(EarlyStopping(minimize="loss", patience=999, trigger=(1, "epoch")))
+        trainer.extend(LogReport(log_name=None))
         source = type("Stream", (), {"__iter__": lambda self: iter(range(length))})
         trainer.run(source(), max_iters=10_000 if length > 99 else 150)
 
-    with pytest.warns(UserWarning, match="Checkpoint, EarlyStopping count epochs.*iteration 100"):
+    with pytest.warns(UserWarning, match="Checkpoint, LogReport count epochs.*iteration 100"):
         stream(10**9)
     stream(15)
 

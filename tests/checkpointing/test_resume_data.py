@@ -41,7 +41,7 @@ class OwnGenerator(Samples):
 
 
 class HiddenGenerator(Samples):
-    """No search finds a generator in a closure."""
+    """A generator in a closure is not the dataset's own, and is not saved."""
 
     def __init__(self):
         super().__init__()
@@ -119,7 +119,7 @@ class CountingSampler(LazySampler):
         return iter(random.Random(self.epoch).sample(range(10), 10))
 
 
-class HiddenSampler(LazySampler):
+class RotatingSampler(LazySampler):
     def __init__(self):
         self.order = list(range(10))
 
@@ -178,6 +178,7 @@ WITHOUT_WORKERS = {
     "generator=": lambda: augmented(generator=torch.Generator().manual_seed(3)),
     "weighted": lambda: augmented(sampler=WeightedRandomSampler(range(1, 11), 10)),
     "counting sampler": lambda: augmented(sampler=CountingSampler()),
+    "sampler's own order": lambda: loader(Samples(), sampler=RotatingSampler()),
     "own generator": lambda: loader(Subset(OwnGenerator(), range(10))),
     "dataset's state": lambda: loader(Subset(SavedGenerator(), range(10))),
     "stream": lambda: loader(Stream()),
@@ -206,6 +207,7 @@ WITH_WORKERS = {
     ),
     "ours": lambda: augmented(kind=OurLoader, num_workers=2),
     "ours, persistent": lambda: augmented(kind=OurLoader, num_workers=2, persistent_workers=True),
+    "sampler's own order": lambda: loader(Samples(), sampler=RotatingSampler(), num_workers=1),
     "ours, own generator": lambda: loader(OwnGenerator(), OurLoader, num_workers=2),
 }
 
@@ -326,12 +328,6 @@ INEXACT = {
     "shuffle buffer": (lambda: loader(ShuffleBuffer()), "shuffle buffer.*stoker.data", [2, 7]),
     "lazy sampler": (lambda: augmented(sampler=LazySampler()), "lazy sampler", [3, 6]),
     "hidden generator": (lambda: loader(HiddenGenerator()), "state_dict", [2, 4, 5, 8]),
-    "hidden order": (lambda: loader(Samples(), sampler=HiddenSampler()), "state_dict", [5, 8]),
-    "hidden order, workers": (
-        lambda: loader(Samples(), sampler=HiddenSampler(), num_workers=1),
-        "state_dict",
-        [4, 6],
-    ),
     "ours, hidden generator": (
         lambda: loader(HiddenGenerator(), OurLoader, num_workers=1),
         "state_dict",
@@ -345,6 +341,7 @@ INEXACT = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the run changes state", "ignore:.*the run had changed values")
 @pytest.mark.parametrize("kind", INEXACT)
 def test_a_resume_that_cannot_be_exact_goes_on_and_names_the_fix(tmp_path, kind):
     make_data, message, stops = INEXACT[kind]
@@ -355,9 +352,7 @@ def test_a_resume_that_cannot_be_exact_goes_on_and_names_the_fix(tmp_path, kind)
             assert resumed(make_data, tmp_path / str(stop), [stop], **limits) != expected
 
 
-@pytest.mark.parametrize(
-    "kind", ["shuffle buffer", "lazy sampler", "hidden generator", "hidden order"]
-)
+@pytest.mark.parametrize("kind", ["shuffle buffer", "lazy sampler", "hidden generator"])
 def test_no_resume_is_wrong_in_silence(tmp_path, kind):
     make_data = INEXACT[kind][0]
     expected = Job(make_data).plain_loop(3)
@@ -522,7 +517,8 @@ class Forgetful(Stream):
 
     def __iter__(self):
         buffer, rng = [], random.Random(0)
-        for self.position in range(self.start + 1, 61):
+        for position in range(self.start + 1, 61):
+            self.position = position
             buffer.append(self.position)
             if self.position < 9 or len(buffer) == 9:
                 yield sample(

@@ -62,7 +62,7 @@ def verify(tmp_path, monkeypatch, capsys):
 
 def test_an_exact_script_leaves_no_file_and_reaches_no_server(verify, tmp_path):
     never = "trainer.add_event_handler(Events.EPOCH_COMPLETED(once=500), print)\n"
-    timer = "began = {}\ntrainer.add_event_handler(Events.EPOCH_STARTED, lambda: began.update(at=time.time()))"
+    timer = "began = {}\ntrainer.on(Events.EPOCH_STARTED)(lambda: began.update(at=time.time()))"
     with socket.create_server(("127.0.0.1", 0)) as server:
         sink = f"to=[sinks.Visdom('http://127.0.0.1', {server.getsockname()[1]})]"
         status, said = verify("to=[]", sink, "# more", never + timer)

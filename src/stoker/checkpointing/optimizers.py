@@ -61,7 +61,14 @@ class OptimizerAdapter(Adapter):
         state = _in_own_tensors(state, optimizer)
 
         rates = [group.get("lr") for group in optimizer.param_groups]
+        own_groups = optimizer.param_groups
         optimizer.load_state_dict(state)
+        if optimizer.param_groups is not own_groups:  # The script may have a name for one.
+            for own, new in zip(own_groups, optimizer.param_groups, strict=True):
+                options = dict(new)
+                own.clear()
+                own.update(options)
+            optimizer.param_groups = own_groups
         if layout["has_stepped"]:  # Or a scheduler's first step warns that it comes too early.
             mark_stepped(optimizer)
         groups = zip(optimizer.param_groups, state["param_groups"], rates, strict=False)

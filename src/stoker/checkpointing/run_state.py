@@ -108,6 +108,7 @@ class RunState:
             # What the run has made is saved too, but a resume has nothing to load it into.
             unnamed = [each for key, each in for_all["unnamed"].items() if key[0] != "+"]
             states = [for_all["objects"], for_all["shared"], unnamed, own["handlers"]]
+            states.append(data["now"]["states"])
             with fork_rng():
                 inventory.warn_of_unsaved_states(
                     walks, lambda it: watcher.has_warned_of(it) or is_saved_within(it, states)

@@ -287,16 +287,11 @@ class Engine:
         resumes = not is_paused and loop.hook.has_saved_run(self)
         if resumes and limits[:2] != (None, None):
             state.max_epochs = state.max_iters = None  # The counters come from the save.
-        elif (
-            not is_paused
-            and not resumes
-            and not self.should_terminate
-            and loop.state.iterations_left_out() > 0
-        ):
+        if not (is_paused or resumes or self.should_terminate) and loop.state.is_broken_off():
             warn(
-                f"the last run broke off in epoch {state.epoch}, at iteration {state.iteration}, and "
-                "this one does not finish that epoch. To have it do so, write engine.state.epoch -= 1 "
-                "before run(), or attach a Checkpoint."
+                f"the last run broke off in epoch {state.epoch}, at iteration {state.iteration}, "
+                "and this one does not finish that epoch. To have it do so, write "
+                "engine.state.epoch -= 1 before run(), or attach a Checkpoint."
             )
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         restarts = plan_run(state, data, *limits, paused=is_paused, may_be_empty=is_shared)

@@ -1,6 +1,5 @@
 """Where the loop is."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,14 +29,12 @@ class LoopState:
         """Whether the iteration under way is the last of its epoch."""
         return self.epoch_iteration == self.counters.epoch_length
 
-    def iterations_left_out(self) -> float:
-        """Those that the open epoch lacks, if an error or Ctrl-C has ended the run in it."""
+    def is_broken_off(self) -> bool:
+        """Whether a run of several epochs has ended by an error, with iterations of one to go."""
         state = self.counters
-        if not self.in_epoch or self.is_last_iteration() or state.max_epochs in (None, 1):
-            return 0
-        return (
-            state.epoch * state.epoch_length - state.iteration if state.epoch_length else math.inf
-        )
+        is_short = not state.epoch_length or state.iteration < state.epoch * state.epoch_length
+        has_more = self.in_epoch and not self.is_last_iteration() and is_short
+        return has_more and state.max_epochs not in (None, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {

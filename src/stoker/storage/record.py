@@ -84,16 +84,17 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def write_record(folder: RunFolder, record: RunRecord) -> None:
     """A failure ends no run: each checkpoint holds the record too."""
-    path = folder.path(RECORD)
+    path, partial = folder.path(RECORD), folder.path(f".{RECORD}.partial")
     content = {"format": FORMAT, "status": record.status, "alive_at": _now()} | record.state_dict()
     try:
         if folder.is_claimed(RECORD) or _is_users_own(path):
             return
-        partial = path.with_name(f".{RECORD}.partial")
         partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
         os.replace(partial, path)
     except OSError as error:
         say(f"Could not write {path}: {error.strerror or error}.")
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager
