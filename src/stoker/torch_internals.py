@@ -26,7 +26,7 @@ _OF_EVERY_MODULE = frozenset(vars(Module()))
 
 
 def uncompiled(module: torch.nn.Module) -> Any:
-    return module._modules.get(COMPILED_CHILD, module)
+    return dict(module._modules.items()).get(COMPILED_CHILD, module)
 
 
 def layer_versions(state: object) -> Any:
@@ -43,7 +43,7 @@ def wrapped_module(module: Module) -> Module | None:
     """The module inside, if this one only compiles or distributes it."""
     if isinstance(module, DataParallel | DistributedDataParallel):
         return module._modules["module"]
-    return module._modules.get(COMPILED_CHILD)
+    return dict(module._modules.items()).get(COMPILED_CHILD)
 
 
 class ModuleParts(NamedTuple):
@@ -57,7 +57,7 @@ class ModuleParts(NamedTuple):
 def module_parts(module: Module) -> ModuleParts:
     """What makes a lazy layer's weights is left out, since its first call removes that."""
     unsaved = module._non_persistent_buffers_set
-    tensors = (module._parameters | module._buffers).items()
+    tensors = [*module._parameters.items(), *module._buffers.items()]
     hooks = {
         name: [hook for hook in vars(module)[name].values() if not _initializes(hook)]
         for name in _HOOKS

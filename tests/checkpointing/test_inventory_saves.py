@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import datetime
 import enum
+import io
+import os
 import random
 from decimal import Decimal
 from fractions import Fraction
@@ -19,6 +21,7 @@ from scripts import assert_exact, killed_and_resumed, script, warnings_of
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from tqdm import tqdm
 
 from stoker import Events, Extension, load_checkpoint
 from stoker.checkpointing.inventory import walker
@@ -422,3 +425,26 @@ def test_the_walk_has_a_bound_and_says_when_it_is_reached(tmp_path, monkeypatch)
 
     [message] = warnings_of(script, tmp_path, setup)
     assert "engine.state.grid[" in message
+
+
+@pytest.mark.parametrize("kind", ["script", "trace", "parametrized"])
+def test_modules_that_torch_has_rebuilt_resume(tmp_path, kind):
+    def setup(s):
+        s.model[1].p = 0.2
+        if kind == "parametrized":
+            nn.utils.parametrizations.spectral_norm(s.model[0])
+        else:
+            layers = s.model[0], torch.ones(1, 3)
+            s.model[0] = (
+                torch.jit.script(layers[0]) if kind == "script" else torch.jit.trace(*layers)
+            )
+        s.optimizer = torch.optim.Adam(s.model.parameters(), lr=0.05)
+
+    assert_exact(tmp_path, setup, stops=(6,))
+
+
+def test_a_progress_bar_may_stand_in_for_the_loader(tmp_path):
+    def setup(s):
+        s.data = tqdm(DataLoader(Samples(), 3), file=io.StringIO(), ncols=os.urandom(1)[0])
+
+    assert_exact(tmp_path, setup, stops=(4, 6))

@@ -126,6 +126,7 @@ LOST = {
     "model[1] was a Tanh, and is now a Dropout": swap(lambda m, d: m.__setitem__(1, nn.Tanh())),
     "data.dataset.transform was": swap(lambda m, d: setattr(d, "transform", lambda x: x)),
     "model[0]._forward_hooks": swap(lambda m, d: m[0].register_forward_hook(lambda *_: None)),
+    "model[2].bias.mask": swap(lambda m, d: setattr(m[2].bias, "mask", torch.ones(1))),
     "model[2].bias.hooks": swap(lambda m, d: m[2].bias.register_hook(torch.neg)),
 }
 

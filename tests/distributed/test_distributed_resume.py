@@ -288,6 +288,25 @@ def own_values(out, rank):
     return table.nonzero().tolist(), own.value, shared.value
 
 
+def changed_and_branched(out, rank):
+    """Each rank has its own config and its own list on the state."""
+
+    def run(name, epochs, lr, **options):
+        trainer = Engine(
+            lambda batch: seen.append((rank, lr)), out=out / name, config={"rank": rank, "lr": lr}
+        )
+        seen = trainer.state.seen = []
+        trainer.extend(Checkpoint({}, **options))
+        try:
+            trainer.run([0], max_epochs=epochs)
+        except ValueError as error:
+            return "lr was 0.1" in str(error)
+        return seen
+
+    run("a", 1, 0.1)
+    return run("a", 2, 0.1), run("a", 3, 0.2), run("b", 3, 0.2, start_from=out / "a")
+
+
 def extra_forward_passes(out, rank):
     """Rank 1 has three batches, and rank 0 one. Returns the samples that each way counted."""
     model, seen = Job(out, "fsdp").model, []
@@ -339,6 +358,7 @@ def two(folder):
         *EXACT,
         *others,
         one_rank_asks,
+        changed_and_branched,
         error_during_a_write,
         own_values,
         extra_forward_passes,
@@ -450,6 +470,12 @@ def test_a_signal_that_waits_for_a_vote_does_not_delay_what_all_ranks_ask_for(tw
 
 def test_a_checkpoint_that_one_rank_asks_for_is_taken_by_all(two):
     assert len(two["one_rank_asks"][0]) == 2
+
+
+def test_rank_0s_config_counts_and_each_rank_branches_with_its_own_values(two):
+    for rank, (resumed, is_refused, branched) in enumerate(two["changed_and_branched"]):
+        assert (resumed, is_refused) == ([(rank, 0.1)] * 2, True)
+        assert branched == [*resumed, (rank, 0.2)]
 
 
 def test_with_max_restarts_a_killed_rank_costs_only_the_steps_since_the_checkpoint(tmp_path):

@@ -78,7 +78,7 @@ class ModuleAdapter(Adapter):
         return {
             f"{path}.{name}".lstrip(".")
             for path, module in self._modules
-            for name in internals.buffers_of(module)
+            for name, _ in internals.buffers_of(module).items()
         }
 
     def _load_weights(self, state: Mapping[str, Any]) -> None:

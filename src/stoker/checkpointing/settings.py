@@ -15,7 +15,11 @@ AllowChanges = bool | Sequence[str]
 
 def config_changes(engine: Engine, saved: Mapping[str, Any], allowed: AllowChanges) -> list[str]:
     """Describes the differences from a `saved` record, or raises if one is not allowed."""
-    then, now = saved["config"], engine.run_record.config
+    # Rank 0's counts, since the others may have their own device or rank in it.
+    then, now = (
+        saved["config"],
+        engine.ranks.coordinator.gather("the config", engine.run_record.config)[0],
+    )
     if then is None or now is None:
         return []
     changes, refused = [], []

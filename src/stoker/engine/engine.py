@@ -309,6 +309,8 @@ class Engine:
             loop.reset(start == "fresh")
             if not loop.hook.restore(self, data):
                 return None
+            if (self.files.earlier_record or {}).get("id") == self.run_record.id:
+                self.files.earlier_record = None
             if self._keeps_record():
                 limit = state.max_epochs if state.max_iters is None else state.max_iters
                 self.run_record.add_start(state.iteration, limit, self.files)
@@ -320,7 +322,7 @@ class Engine:
     def _begin_record(self, start: Start) -> None:
         earlier, self.run_record = self.run_record, RunRecord(start, self._config)
         found = read_record(self.files.root) if self._keeps_record() else None
-        self.files.earlier_record = None if start == "continued" else found
+        self.files.earlier_record = found
         if start == "continued":
             self.run_record.load_state_dict(
                 found if found and not earlier.starts else earlier.state_dict()

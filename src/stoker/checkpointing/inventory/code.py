@@ -66,6 +66,12 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(4096)
+def globals_in(code: CodeType) -> tuple[str, ...]:
+    steps = (step for each in _with_nested(code) for step in dis.get_instructions(each))
+    return tuple(dict.fromkeys(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "_NAME"))))
+
+
+@functools.lru_cache(4096)
 def code_checksum(code: CodeType) -> str:
     """Comments, the layout and the file's name do not count."""
     digest = xxhash.xxh3_64()

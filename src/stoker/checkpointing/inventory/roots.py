@@ -65,14 +65,16 @@ class RunWalk:
 
     def run(self, named: Mapping[str, Any], data: Walker) -> None:
         walker, engine = self._walker, self._engine
-        own_ids = {id(engine), *map(id, named.values())} - {id(engine.state.dataloader)}
+        given = engine.state.dataloader
+        # Users name their loader by habit. A list of batches is named to have it saved.
+        own_ids = set(map(id, named.values())) - (set() if is_a(given, list) else {id(given)})
         for entry in data.entries.values():
             is_part = entry.kind == "object" and issubclass(type(entry.value), kinds.DATA_TYPES)
             if (is_part or entry.key == TRAINING_DATA) and id(entry.value) not in own_ids:
                 walker.seen[id(entry.value)] = ""
         walker.seen |= {id(engine): "", id(engine.state.metrics): ""}
 
-        owners = {id(owner_of(f)) for f in (engine.loop.step, *self._handlers(engine))}
+        owners = {id(owner_of(f)) for f in (engine.loop.step, *self._handlers(engine), given)}
         # Modules first, so that any other name for a layer or a parameter is an alias.
         for name, holder in sorted(named.items(), key=lambda item: not is_a(item[1], Module)):
             # The owner of the step may hold anything, such as all the data.
@@ -214,7 +216,9 @@ class RunWalk:
         caches: set[str] = set()
         if rules.loading is not None and (entry.parent or function.__name__ in rules.loading):
             rules = rules._replace(loading=rules.loading.union(names))
-            variables = {name: function.__globals__.get(name) for name in names} | cells
+            variables = {
+                name: function.__globals__.get(name) for name in code.globals_in(body)
+            } | cells
             caches = walker.caches_among(variables, code.writes_in(body))
             for name in caches:
                 walker.skip(entry, name, variables[name])
@@ -223,7 +227,9 @@ class RunWalk:
         scope = self._unique(body.co_qualname) if cells else ""
         for name in cells.keys() - caches if caches else cells:
             walker.add(f"{scope}|{name}", name, cells[name], self._rules_for(cells[name], rules))
-        self._add_globals(function.__globals__, [n for n in names if n not in caches], rules)
+        self._add_globals(
+            function.__globals__, [n for n in code.globals_in(body) if n not in caches], rules
+        )
         defaults = dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
         for name, value in defaults.items():
             if kinds.kind_of(type(value)) != "atom":
@@ -294,7 +300,7 @@ def owner_of(handler: Any) -> Any:
 
 
 def _variables_of(function: FunctionType) -> Iterator[Any]:
-    yield from map(function.__globals__.get, code.names_in(function.__code__))
+    yield from map(function.__globals__.get, code.globals_in(function.__code__))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It has no value yet.
             yield cell.cell_contents

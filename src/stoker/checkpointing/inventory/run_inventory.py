@@ -84,19 +84,12 @@ class RunInventory:
     def holders(self, walks: Walks) -> dict[str, Entry]:
         """What has a `state_dict` or a gradient, and is saved without having a name. By key."""
         entries, named = walks.run.entries, set(map(id, self._named.values()))
-        with_weights: set[str | None] = set()
-        for entry in entries.values():
-            key = entry.parent if entry.digest == "weights" else None
-            while key is not None and key not in with_weights:
-                with_weights.add(key)
-                key = entries[key].parent
         return {
             records.record_key(entry, self.run.origins): entry
             for entry in entries.values()
             if entry.has_state and entry.rules.is_saved and entry.kind != "generator"
             if id(entry.value) not in named and id(entry.value) not in walks.run.saved_elsewhere
             if entry.rules.loading is None or entry.kind == "opaque"
-            if not entry.rules.in_module or entry.key in with_weights
         }
 
     def check_named(self, walks: Walks) -> None:

@@ -247,7 +247,10 @@ class Walker:
         elif issubclass(cls, State):
             self._add_attributes(entry, self._state_attributes(entry), is_users=True)
         elif is_users or is_data or issubclass(cls, kinds.PLAIN_TYPES):
-            self._add_attributes(entry, self._own_attributes(value, is_users), is_users)
+            attributes = self._own_attributes(value, is_users)
+            if not is_users and kinds.defines(cls, "close"):  # A progress bar around the loader.
+                attributes = {k: v for k, v in attributes.items() if is_a(v, kinds.DATA_TYPES)}
+            self._add_attributes(entry, attributes, is_users)
         elif entry.rules.loading is not None and kinds.defines(cls, "__call__"):  # A transform.
             public = {k: v for k, v in kinds.attributes_of(value).items() if k[0] != "_"}
             self._add_attributes(entry, public, is_users=False)
@@ -367,13 +370,16 @@ class Walker:
         if self.seen.setdefault(id(weight), key) != key:
             return
         entry = self.entries[key] = Entry(
-            key, path, weight, WATCHED, parent.key, "opaque", "weights"
+            key, path, weight, Rules(in_module=True), parent.key, "opaque", "weights"
         )
         if not is_saved and not torch.nn.parameter.is_lazy(weight):
             entry.kind = "tensor"
             self._visit_tensor(entry, most_bytes=digests.SAMPLE_VALUES * weight.element_size())
+        for attribute, value in vars(weight).items():  # Such as a hand-written optimizer's.
+            if not attribute.startswith("_"):
+                self.add_member(entry, f".{attribute}", value, WATCHED)
         if hooks := internals.gradient_hooks(weight):
-            self.add_member(entry, ".hooks", tuple(hooks))
+            self.add_member(entry, ".hooks", tuple(hooks), WATCHED)
 
     def _visit_library_object(self, entry: Entry) -> None:
         value, cls = entry.value, type(entry.value)
