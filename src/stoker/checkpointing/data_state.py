@@ -25,9 +25,7 @@ Snapshot = dict[str, Any]
 class DataState:
     """That of the training data. It is walked each time, since a pass may replace its parts."""
 
-    def __init__(
-        self, data: Any, inventory: RunInventory, walk: Callable[[Walker | None], Walker]
-    ) -> None:
+    def __init__(self, data: Any, inventory: RunInventory, walk: Callable[..., Walker]) -> None:
         self._data, self._inventory, self._walk = data, inventory, walk
         self._latest: Walker | None = None
 
@@ -78,7 +76,9 @@ class DataState:
         return states
 
     def snapshot(self, walker: Walker | None = None, is_quick: bool = False) -> Snapshot:
-        walker = self._latest = walker or (self._quick_walk() if is_quick else self._walk(None))
+        walker = self._latest = walker or (
+            self._quick_walk() if is_quick else self._walk(self._latest, True)
+        )
         baseline, entries = self._inventory.data, walker.entries.values()
         return {
             **self.rng_state(walker),

@@ -8,7 +8,7 @@ import itertools
 import marshal
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -212,6 +212,15 @@ def identity_of(value: Any) -> int:
     return hash(tuple(map(id, kinds.values_in(value))))
 
 
+def stamp_of(container: Any, inner: Sequence[Any]) -> tuple[int, int] | None:
+    """Changes with a list of immutable items and tensors, unless they are set through `.data`."""
+    if type(container) is not list or not {torch.Tensor}.issuperset(map(type, inner)):
+        return None
+    with contextlib.suppress(RuntimeError):  # A tensor from inference mode has no version.
+        return identity_of(container), sum(map(tensor_version, inner))
+    return None
+
+
 def position_of(iterator: Any, depth: int = 6) -> list[Any]:
     """Numbers that change as it advances."""
     cls, position = type(iterator), list[Any]()
@@ -266,21 +275,30 @@ def _read(
 
 
 def _read_tensors(items: list[Any], digest: Any) -> None:
-    forms = list(map(operator.attrgetter("shape", "dtype"), items))
-    is_uniform = forms.count(forms[0]) == len(forms)
-    digest.update(repr(forms[0] if is_uniform else forms).encode())
     if is_a(items[0], np.ndarray):
         for item in items:
+            digest.update(f"{item.shape}{item.dtype.num}".encode())
             digest.update(b"" if item.dtype.hasobject else item.tobytes())
         return
     if any(item.is_leaf for item in filter(operator.attrgetter("requires_grad"), items)):
         raise NotBulk  # An optimizer may hold it.
-    with torch.no_grad():
-        try:  # One call for many, and one wait for an accelerator.
-            joined = [torch.stack(items[i : i + 1024]) for i in range(0, len(items), 1024)]
-        except RuntimeError:
-            joined = items
-    digest.update(repr(list(map(full_checksum, joined))).encode())
+    dtypes = list(map(operator.attrgetter("dtype"), items))
+    for dtype in dict.fromkeys(dtypes):  # Joining them would round some.
+        mask = bytes(map(operator.is_, dtypes, itertools.repeat(dtype)))
+        tensors = list(itertools.compress(items, mask))
+        with torch.no_grad():
+            parts = [_joined_checksums(tensors[i : i + 1024]) for i in range(0, len(tensors), 1024)]
+        digest.update(mask + repr(parts).encode())
+
+
+def _joined_checksums(tensors: list[Any]) -> Any:
+    """One call for many tensors, and one wait for an accelerator."""
+    with contextlib.suppress(RuntimeError):
+        return full_checksum(torch.stack(tensors))
+    with contextlib.suppress(RuntimeError):
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        return shapes, full_checksum(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    return list(map(full_checksum, tensors))
 
 
 def _set_member(member: object) -> str:

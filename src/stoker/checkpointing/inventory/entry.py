@@ -43,6 +43,7 @@ class Entry:
     target: str = ""  # The key of the entry that an alias stands for.
     has_state: bool = False  # It has a `state_dict` that no enclosing module's includes.
     inner: Sequence[Any] = ()  # The mutable objects in a long container, if it is saved.
+    stamp: tuple[int, int] | None = None  # Of that container. See `stamp_of`.
     members: dict[Any, "Entry"] = field(default_factory=dict)
     """By attribute, or by an index or key in brackets."""
 

@@ -50,13 +50,15 @@ class RunInventory:
         assert self._of_data is not None
         return self._of_data
 
-    def walk_data(self, engine: Engine, earlier: Walker | None = None) -> Walker:
-        """With an `earlier` walk it is quick, and does not read long containers or tensors."""
+    def walk_data(
+        self, engine: Engine, earlier: Walker | None = None, checks: bool = False
+    ) -> Walker:
+        """With an `earlier` walk it is quick, as `Walker` describes. A save never is."""
         data, known = engine.state.dataloader, self._of_data
         if known is not None and data is not self._data:
             known = earlier = self._left = None
         entries, origins = earlier.entries if earlier else None, known.origins if known else None
-        walker = Walker(ownership_of(engine), origins, self._is_ignored, entries)
+        walker = Walker(ownership_of(engine), origins, self._is_ignored, entries, checks)
         walk_data(walker, data, self._named)
         if known is None:
             self._of_data = Baseline(walker)

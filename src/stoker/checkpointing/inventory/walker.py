@@ -44,10 +44,14 @@ class Walker:
         origins: Origins | None,
         is_ignored: Callable[[str], object],
         earlier: Mapping[str, Entry] | None = None,
+        checks_earlier: bool = False,
     ) -> None:
-        """With the `earlier` entries, long containers and tensors are taken to be unchanged."""
+        """With the `earlier` entries, long containers and tensors are taken to be unchanged.
+
+        With `checks_earlier`, only the lists whose stamp shows that.
+        """
         self.ownership, self._origins, self.is_ignored = ownership, origins, is_ignored
-        self._earlier = earlier or {}
+        self._earlier, self._checks_earlier = earlier or {}, checks_earlier
         self.entries: dict[str, Entry] = {}
         self.seen: dict[int, str] = {}  # The key of each object that has an entry, by its id.
         self.code: deque[Entry] = deque()
@@ -193,7 +197,7 @@ class Walker:
         self._bytes_left -= contents.size if rules.is_limited else 0
         inner = list(contents.inner.values())[1:]
         if rules.is_saved and len(inner) <= _MOST_INNER:
-            entry.inner = inner
+            entry.inner, entry.stamp = inner, digests.stamp_of(container, inner)
             # What two long containers share needs an entry of its own, to stay one object.
             shared = [(n, item) for n, item in enumerate(inner) if id(item) in self._in_bulk]
             for number, item in shared[:_LONG]:
@@ -213,7 +217,12 @@ class Walker:
             or earlier.kind not in ("bulk", "tensor")
         ):
             return False
+        if self._checks_earlier and (
+            earlier.stamp is None or earlier.stamp != digests.stamp_of(entry.value, earlier.inner)
+        ):
+            return False
         entry.kind, entry.digest, entry.identity = earlier.kind, earlier.digest, earlier.identity
+        entry.inner, entry.stamp = earlier.inner, earlier.stamp
         return True
 
     def _is_plain(self, cls: type) -> bool:
