@@ -12,7 +12,7 @@ from torch.nn.utils import rnn as torch_rnn
 from benchmarks.measure import race, ratio
 from stoker import rnn
 
-INPUTS, HIDDEN = 64, 128
+INPUTS = 64
 KINDS = ("LSTM", "GRU")
 WAYS = ("Stoker", "packed", "dense")
 
@@ -22,15 +22,22 @@ class Case:
     batch: int
     steps: int
     lengths: str = "uniform"
-    layers: int = 1  # Two are also bidirectional.
+    units: int = 128
     training: bool = True
+    autocast: bool = False
+    layers: int = 1  # Two are also bidirectional.
     threads: int = 1
 
     def draw(self, generator):
         """A new batch each time, as in training: oneDNN is faster on shapes that it has met."""
-        most = {"uniform": self.steps, "equal": 1, "one long": 10}[self.lengths]
-        lengths = torch.randint(1, most + 1, (self.batch,), generator=generator)
-        lengths[slice(None) if self.lengths == "equal" else self.batch // 2] = self.steps
+        least, most = {
+            "uniform": (1, self.steps),
+            "similar": (self.steps - self.steps // 10, self.steps),
+            "equal": (self.steps, self.steps),
+            "one long": (1, 10),
+        }[self.lengths]
+        lengths = torch.randint(least, most + 1, (self.batch,), generator=generator)
+        lengths[self.batch // 2] = self.steps
         x = torch.randn(self.steps, self.batch, INPUTS, generator=generator)
         return x.requires_grad_(), lengths
 
@@ -38,7 +45,7 @@ class Case:
 def contender(way, kind, case):
     torch.manual_seed(0)
     home, functions = (rnn, rnn) if way == "Stoker" else (nn, torch_rnn)
-    module = getattr(home, kind)(INPUTS, HIDDEN, case.layers, bidirectional=case.layers > 1)
+    module = getattr(home, kind)(INPUTS, case.units, case.layers, bidirectional=case.layers > 1)
     generator = torch.Generator().manual_seed(0)
 
     def call(x, lengths):
@@ -54,7 +61,8 @@ def contender(way, kind, case):
         @torch.set_grad_enabled(case.training)
         def job():
             for batch in batches:
-                output = call(*batch)
+                with torch.autocast("cpu", enabled=case.autocast):
+                    output = call(*batch)
                 if case.training:
                     output.sum().backward()
             return output
