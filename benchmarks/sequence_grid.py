@@ -1,8 +1,10 @@
 """Times the recurrent layers in every cell of a grid, against torch's packed and dense calls."""
 
 import argparse
+import gc
 import itertools
 import statistics
+from collections import defaultdict
 
 import torch
 
@@ -18,32 +20,43 @@ AXES = {
     "steps": (10, 50, 200),
 }
 BATCH = 64
+CALLS = ("Stoker", "lengths=")
+"""Stoker's layer between its packing functions, and on the padded batch with `lengths=`."""
 LIMITS = {"packed": 1.1, "dense": 1.25}
-"""The most that Stoker may take, in times torch's. That for the dense call holds in training."""
+"""The most that Stoker should take, in times torch's call. The dense one counts in training."""
 
 
 def measure_cell(kind, precision, mode, units, lengths, steps, *, batch, rounds):
-    """Stoker's milliseconds, and how many times each of torch's calls that is."""
+    """Stoker's milliseconds, and the ratio of each of its calls to each of torch's."""
     case = Case(batch, steps, lengths, units, mode == "training", precision == "bfloat16")
+    peers = list(LIMITS) if case.training else ["packed"]
     # A large cell takes seconds a round, and varies less.
-    times = times_of(kind, case, max(1, min(rounds, rounds * 1500 // (units * steps)), rounds // 5))
-    ratios = {way: ratio(times["Stoker"], times[way]) for way in LIMITS}
+    rounds = max(1, rounds // 5, min(rounds, rounds * 2000 // (units * steps)))
+    times = times_of(kind, case, rounds, [*CALLS, *peers])
+    ratios = {(peer, call): ratio(times[call], times[peer]) for peer in peers for call in CALLS}
     return statistics.median(times["Stoker"]) / 1000, ratios
 
 
 def run(rounds, axes=AXES, batch=BATCH):
-    print(f"\nSequences: Stoker's time for a batch of {batch}, and how many times torch's that is")
-    results = {way: {} for way in LIMITS}
+    print(f"\nSequences: Stoker's time for a batch of {batch}, and how many times torch's that is,")
+    print("first with the packing functions and then with lengths=")
+    gc.freeze()  # Or the collection before each round takes longer than most rounds.
+    results = defaultdict(dict)
     for cell in itertools.product(*axes.values()):
         milliseconds, ratios = measure_cell(*cell, batch=batch, rounds=rounds)
         title = "{:4} {:8} {:9} {:3} units, {} up to {:3}".format(*cell)
-        for way in LIMITS if "training" in cell else ["packed"]:
-            results[way][title] = ratios[way]
-        shown = "".join(f"  {way}{value:5.2f}" for way, value in ratios.items())
-        print(f"  {title}{milliseconds:8.1f} ms{shown}", flush=True)
-    for way, limit in LIMITS.items():
-        over = {title: value for title, value in results[way].items() if value > limit}
-        print(f"  {len(over)} of {len(results[way])} cells take over {limit} times the {way} call")
+        line = f"  {title}{milliseconds:7.1f} ms"
+        for (peer, call), value in ratios.items():
+            results[peer, call][title] = value
+            line += f", {peer}{value:5.2f}" if call == CALLS[0] else f"{value:5.2f}"
+        print(line, flush=True)
+    gc.unfreeze()
+    for (peer, call), values in results.items():
+        over = {title: value for title, value in values.items() if value > LIMITS[peer]}
+        print(
+            f"  {call} over {peer}: median {statistics.median(values.values()):.2f}, highest "
+            f"{max(values.values()):.2f}; {len(over)} of {len(values)} cells above {LIMITS[peer]}"
+        )
         for title, value in over.items():
             print(f"    {title}{value:6.2f}")
 

@@ -44,13 +44,16 @@ class Case:
 
 def contender(way, kind, case):
     torch.manual_seed(0)
-    home, functions = (rnn, rnn) if way == "Stoker" else (nn, torch_rnn)
+    home, functions = (nn, torch_rnn) if way in ("packed", "dense") else (rnn, rnn)
     module = getattr(home, kind)(INPUTS, case.units, case.layers, bidirectional=case.layers > 1)
-    generator = torch.Generator().manual_seed(0)
+    # Stoker's second call gets batches of its own, or oneDNN would have met all their shapes.
+    generator = torch.Generator().manual_seed(int(way == "lengths="))
 
     def call(x, lengths):
         if way == "dense":
             return module(x)[0]
+        if way == "lengths=":
+            return module(x, lengths=lengths)[0]
         output, _ = module(functions.pack_padded_sequence(x, lengths, enforce_sorted=False))
         return functions.pad_packed_sequence(output)[0]
 
@@ -72,14 +75,14 @@ def contender(way, kind, case):
     return set_up
 
 
-def times_of(kind, case, rounds):
-    iterations = max(1, min(20, 2000 // (case.batch * case.steps)))
+def times_of(kind, case, rounds, ways=WAYS):
+    iterations = max(1, min(20, 256_000 // (case.batch * case.steps * case.units)))
     # CPU time would count a second thread's waiting as work.
     clock = time.process_time if case.threads == 1 else time.perf_counter
     threads = torch.get_num_threads()
     torch.set_num_threads(case.threads)
     try:
-        return race({way: (contender(way, kind, case), iterations) for way in WAYS}, rounds, clock)
+        return race({way: (contender(way, kind, case), iterations) for way in ways}, rounds, clock)
     finally:
         torch.set_num_threads(threads)
 

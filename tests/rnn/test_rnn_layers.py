@@ -31,7 +31,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from stoker import rnn
-from stoker.rnn import segments
+from stoker.rnn import cpu, fused
 
 # torch says this, once, about its own projected LSTM.
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
@@ -94,7 +94,7 @@ def test_fused_segments_are_exact_wherever_time_is_cut(options, lengths, cuts):
     lengths = [*lengths, 25]
     ours, theirs = twins("LSTM", **options)
     x, hx = padded_for(ours, lengths), state_for(ours, len(lengths))
-    with mock.patch.object(segments, "plan", return_value=[0, *sorted(cuts), 25]) as plan:
+    with mock.patch.object(cpu, "plan_segments", return_value=[*sorted(cuts), 25]) as plan:
         got = results(by_packing, ours, x, lengths, hx)
     assert plan.called
     assert_same(got, results(by_torch, theirs, x, lengths, hx))
@@ -108,9 +108,9 @@ def test_no_finite_input_or_state_moves_a_frozen_sequence(size):
         module.bias_hh_l0_reverse.data[HIDDEN : 2 * HIDDEN] = -1e6  # and the forget gate shut.
     x = padded_for(ours, LONG) * size
     hx = tuple(part * size for part in state_for(ours, len(LONG)))
-    with mock.patch.object(segments, "run", wraps=segments.run) as fused, torch.no_grad():
+    with mock.patch.object(fused, "run_packed", wraps=fused.run_packed) as run, torch.no_grad():
         got, expected = by_packing(ours, x, LONG, hx), by_torch(theirs, x, LONG, hx)
-    assert fused.call_count == 2
+    assert run.call_count == 2
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 

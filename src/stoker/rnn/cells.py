@@ -12,16 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from stoker.rnn.kernels import State, Weights
-
-# Each takes a gradient and the activation's output, and writes to `grad_input=`.
-_through_sigmoid = torch.ops.aten.sigmoid_backward.grad_input
-_through_tanh = torch.ops.aten.tanh_backward.grad_input
-_is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
+from stoker.rnn import internals
+from stoker.rnn.internals import sigmoid_backward, tanh_backward
+from stoker.rnn.torch_ops import State, Weights
 
 Saved = tuple[Tensor, ...]
 
@@ -54,6 +52,21 @@ def _backwards(*columns: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(column[::-1] for column in columns), strict=True)
 
 
+def _addmm_(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """`total.addmm_(rows, weight)`, where the weight may be in bfloat16 and the rest in float32."""
+    if weight.dtype is torch.bfloat16:
+        return total.add_(rows.bfloat16().mm(weight))
+    return total.addmm_(rows, weight)
+
+
+def _tanh(x: Tensor, out: Tensor) -> Tensor:
+    """NumPy's is up to six times as fast as torch's, which is MKL's generic code on AMD's CPUs."""
+    if type(x) is not Tensor or internals.count_dispatch_modes():  # These must see every operation.
+        return torch.tanh(x, out=out)
+    np.tanh(x.numpy(), out.numpy())
+    return out
+
+
 def _with_both_biases(data: Tensor, weights: Weights) -> Tensor:
     if weights.input_bias is None or weights.hidden_bias is None:
         return linear(data, weights.input)
@@ -63,7 +76,7 @@ def _with_both_biases(data: Tensor, weights: Weights) -> Tensor:
 def lstm_forward(
     data: Tensor, sizes: list[int], initial: State, weights: Weights
 ) -> tuple[State, Saved]:
-    gates = _with_both_biases(data, weights)
+    gates = _with_both_biases(data, weights).to(initial[0].dtype)
     ins, forgets, candidates, outs = gates.chunk(4, 1)
     news, cs, squashed, unprojected = (ins.new_empty(ins.shape) for _ in range(4))
     hidden = weights.hidden.t()
@@ -74,11 +87,11 @@ def lstm_forward(
         *_now_and_before(sizes, hs, initial[0]),
         *_now_and_before(sizes, cs, initial[1]),
     ):
-        all_four.addmm_(h_before, hidden)
-        torch.tanh(candidate, out=new)
+        _addmm_(all_four, h_before, hidden)
+        _tanh(candidate, new)
         all_four.sigmoid_()  # A quarter is wasted, which costs less than a second call.
         torch.mul(f, c_before, out=c).addcmul_(i, new)
-        torch.mul(o, torch.tanh(c, out=tanh_c), out=m)
+        torch.mul(o, _tanh(c, tanh_c), out=m)
         if projection is not None:
             torch.mm(m, projection, out=h)
     return (hs, cs), (gates, news, squashed)
@@ -88,15 +101,15 @@ def lstm_backward(
     grads: State, sizes: list[int], before: State, weights: Weights, saved: Saved
 ) -> Gradients:
     # Each buffer is overwritten once it has been read, unless a second backward pass may need it.
-    d_gates, news, squashed = map(Tensor.clone, saved) if _is_graph_kept() else saved
+    d_gates, news, squashed = map(Tensor.clone, saved) if internals.is_graph_retained() else saved
     ins, forgets, candidates, outs = d_gates.chunk(4, 1)
     unprojected = None if weights.projection is None else outs * squashed
-    _through_tanh(ins, news, grad_input=candidates)
-    _through_sigmoid(news, ins, grad_input=ins)
-    slopes = _through_tanh(outs, squashed, grad_input=news)
-    _through_sigmoid(squashed, outs, grad_input=outs)
+    tanh_backward(ins, news, grad_input=candidates)
+    sigmoid_backward(news, ins, grad_input=ins)
+    slopes = tanh_backward(outs, squashed, grad_input=news)
+    sigmoid_backward(squashed, outs, grad_input=outs)
     kept = squashed.copy_(forgets)
-    _through_sigmoid(before[1], forgets, grad_input=forgets)
+    sigmoid_backward(before[1], forgets, grad_input=forgets)
     d_initial = tuple(grad.new_zeros(sizes[0], grad.shape[1]) for grad in grads)
     hidden, projection = weights.hidden, weights.projection
     d_threes = d_gates.view(len(d_gates), 4, -1)[:, :3]
@@ -110,7 +123,7 @@ def lstm_backward(
         d_three.mul_(dc_wide)
         d_o.mul_(dm)
         dc_before.addcmul_(dc, f)
-        dh_before.addmm_(d_all, hidden)
+        _addmm_(dh_before, d_all, hidden)
     d_projection = None if unprojected is None else grads[0].t().mm(unprojected)
     return Gradients(d_gates, d_gates, d_initial, d_projection)
 
@@ -119,7 +132,7 @@ def gru_forward(
     data: Tensor, sizes: list[int], initial: State, weights: Weights
 ) -> tuple[State, Saved]:
     # The reset gate scales the hidden product alone, so the candidate's two terms stay apart.
-    gates = linear(data, weights.input, weights.input_bias)
+    gates = linear(data, weights.input, weights.input_bias).to(initial[0].dtype)
     resets, updates, recalls = gates.chunk(3, 1)
     news = recalls.clone(memory_format=torch.contiguous_format)
     recalls.zero_()
@@ -131,9 +144,9 @@ def gru_forward(
         *_steps(sizes, gates, gates[:, : 2 * len(hidden)], resets, updates, recalls, news),
         *_now_and_before(sizes, hs, initial[0]),
     ):
-        all_three.addmm_(h_before, hidden)
+        _addmm_(all_three, h_before, hidden)
         both.sigmoid_()
-        torch.lerp(new.addcmul_(r, recall).tanh_(), h_before, z, out=h)
+        torch.lerp(_tanh(new.addcmul_(r, recall), new), h_before, z, out=h)
     return (hs,), (gates, news)
 
 
@@ -145,9 +158,9 @@ def gru_backward(
     d_gates = torch.empty_like(gates)
     d_resets, d_updates, d_recalls = d_gates.chunk(3, 1)
     d_news = 1 - updates
-    _through_tanh(d_news, news, grad_input=d_news)
-    _through_sigmoid(torch.mul(d_news, recalls, out=d_resets), resets, grad_input=d_resets)
-    _through_sigmoid(torch.sub(before[0], news, out=d_updates), updates, grad_input=d_updates)
+    tanh_backward(d_news, news, grad_input=d_news)
+    sigmoid_backward(torch.mul(d_news, recalls, out=d_resets), resets, grad_input=d_resets)
+    sigmoid_backward(torch.sub(before[0], news, out=d_updates), updates, grad_input=d_updates)
     torch.mul(d_news, resets, out=d_recalls)
     d_initial = news.new_zeros(sizes[0], news.shape[1])
     hidden = weights.hidden
@@ -156,7 +169,7 @@ def gru_backward(
         *_now_and_before(sizes, grads[0], d_initial),
     ):
         d_three.mul_(dh_wide)
-        dh_before.addcmul_(dh, z).addmm_(d_all, hidden)
+        _addmm_(dh_before.addcmul_(dh, z), d_all, hidden)
     d_inputs = torch.cat([d_resets, d_updates, d_news.mul_(grads[0])], 1)
     return Gradients(d_inputs, d_gates, (d_initial,))
 
@@ -168,10 +181,10 @@ def plain_forward(
     initial: State,
     weights: Weights,
 ) -> tuple[State, Saved]:
-    hs = _with_both_biases(data, weights)
+    hs = _with_both_biases(data, weights).to(initial[0].dtype)
     hidden = weights.hidden.t()
     for h, h_before in _forwards(*_now_and_before(sizes, hs, initial[0])):
-        activate(h.addmm_(h_before, hidden))
+        activate(_addmm_(h, h_before, hidden))
     return (hs.clone(),), (hs,)  # The caller may change its output in place.
 
 
@@ -188,14 +201,14 @@ def plain_backward(
     for slope, dh, dh_before in _backwards(
         *_steps(sizes, derivative(saved[0])), *_now_and_before(sizes, grads[0], d_initial)
     ):
-        dh_before.addmm_(dh.mul_(slope), hidden)
+        _addmm_(dh_before, dh.mul_(slope), hidden)
     return Gradients(grads[0], grads[0], (d_initial,))
 
 
 FORWARD: dict[str, Callable[[Tensor, list[int], State, Weights], tuple[State, Saved]]] = {
     "LSTM": lstm_forward,
     "GRU": gru_forward,
-    "RNN_TANH": partial(plain_forward, Tensor.tanh_),
+    "RNN_TANH": partial(plain_forward, lambda h: _tanh(h, h)),
     "RNN_RELU": partial(plain_forward, Tensor.relu_),
 }
 BACKWARD: dict[str, Callable[[State, list[int], State, Weights, Saved], Gradients]] = {

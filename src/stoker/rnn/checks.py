@@ -10,7 +10,7 @@ from torch.nn import RNNBase
 from stoker.lengths import read_lengths
 from stoker.messages import describe, warn
 from stoker.rnn.graph_packing import is_tracing
-from stoker.rnn.kernels import State
+from stoker.rnn.torch_ops import State
 
 
 def check_padded(input: object) -> None:

@@ -7,7 +7,7 @@ from torch.nn.functional import dropout
 
 from stoker.rnn import onnx_nodes
 from stoker.rnn.graph_packing import real_steps, within
-from stoker.rnn.kernels import State, Weights, one_layer, with_freezing_column
+from stoker.rnn.torch_ops import State, Weights, run_layer, with_padding_feature
 
 
 def run(
@@ -29,7 +29,7 @@ def _stack(
     module: RNNBase, input: Tensor, lengths: Tensor | None, state: State
 ) -> tuple[Tensor, State]:
     layer = onnx_nodes.layer if torch.onnx.is_in_onnx_export() else _dense_layer
-    weights = [Weights.of(list(flat)) for flat in module.all_weights]
+    weights = [Weights.from_flat(flat) for flat in module.all_weights]
     directions = 1 + module.bidirectional
     finals = []
     for first in range(0, len(weights), directions):
@@ -52,12 +52,12 @@ def _dense_layer(
     input = torch.cat([input.masked_fill(padding, 0), padding.to(input.dtype)], 2)
     outputs, finals = [], []
     for backward, own in enumerate(weights):
-        output, final = one_layer(
+        output, final = run_layer(
             module.mode,
             input[mirrored, columns] if backward else input,
-            tuple(part[backward] for part in state),
-            with_freezing_column(module.mode, own),
+            tuple(part[backward : backward + 1] for part in state),
+            own._replace(input=with_padding_feature(module.mode, own.input)),
         )
-        finals.append((output[lengths - 1, columns], *final[1:]))
+        finals.append((output[lengths - 1, columns].unsqueeze(0), *final[1:]))
         outputs.append(output[mirrored, columns] if backward else output)
-    return torch.cat(outputs, 2), tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
+    return torch.cat(outputs, 2), tuple(torch.cat(parts) for parts in zip(*finals, strict=True))

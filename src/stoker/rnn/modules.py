@@ -7,14 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
 
-from stoker.rnn import checks, cpu, graph_layers, graph_packing, packing
+from stoker.rnn import checks, cpu, graph_layers, graph_packing, internals, packing
 from stoker.rnn.graph_packing import is_tracing
-from stoker.rnn.kernels import State
-from stoker.rnn.layout import Layout
-from stoker.rnn.packing import Lengths, uncompiled
-
-# As by torch.func.grad or vmap, under which only dense calls work.
-_is_transformed = torch._C._are_functorch_transforms_active
+from stoker.rnn.layout import Layout, on_device_of
+from stoker.rnn.packing import Lengths
+from stoker.rnn.torch_ops import State
 
 
 class _Recurrent(nn.RNNBase):
@@ -28,7 +25,7 @@ class _Recurrent(nn.RNNBase):
     @overload
     def forward(self, input: PackedSequence, hx: Any = None) -> tuple[PackedSequence, Any]: ...
 
-    @uncompiled
+    @internals.disable_compile
     def forward(
         self, input: Tensor | PackedSequence, hx: Any = None, *, lengths: Lengths | None = None
     ) -> tuple[Tensor | PackedSequence, Any]:
@@ -65,7 +62,7 @@ class _Recurrent(nn.RNNBase):
         data, batch_sizes, order, ranks = input
         if not is_tracing():
             checks.check_features(self, data, 2)
-        if graph_packing.is_recording() or _is_transformed():
+        if graph_packing.is_recording() or internals.is_in_func_transform():
             padded, lengths = graph_packing.pad(
                 input, getattr(batch_sizes, "padded_steps", None), 0
             )
@@ -92,31 +89,30 @@ class _Recurrent(nn.RNNBase):
         values = checks.fitting_lengths(input, lengths, self.batch_first)
         if not any(values):
             return self._empty(input, hx, len(values))
-        if _is_transformed():
-            return self._in_graph(input, hx, packing.beside(input, values))
+        if internals.is_in_func_transform():
+            return self._in_graph(input, hx, input.new_tensor(values, dtype=torch.int64))
 
-        steps = input.shape[1 if self.batch_first else 0]
-        layout, order = Layout.of(values), packing.longest_first(values)
         initial = self._initial(input, hx, len(values))
-        data = packing.take_steps(input, layout, order, self.batch_first)
-        if layout.is_full and layout.batch == len(values):
+        time_major = input.transpose(0, 1) if self.batch_first else input
+        if done := cpu.run_padded(self, time_major, values, initial):
+            return done[0].transpose(0, 1).contiguous() if self.batch_first else done[0], done[1]
+
+        layout, order = Layout.from_lengths(values), packing.longest_first(values)
+        data = packing.to_packed(input, layout, order, self.batch_first)
+        if layout.has_equal_lengths and layout.batch == len(values):
             data, final = self._run(data, layout, initial)
-            return packing.place_steps(data, layout, order, steps, self.batch_first, 0), final
-        alive = packing.beside(input, order[: layout.batch])
-        data, final = self._run(data, layout, _reordered(initial, alive))
-        return (
-            packing.place_steps(data, layout, order, steps, self.batch_first, 0),
-            tuple(
-                old.to(new.dtype).index_copy(1, alive, new)
-                for old, new in zip(initial, final, strict=True)
-            ),
-        )
+        else:
+            alive = on_device_of(input, order[: layout.batch])
+            data, final = self._run(data, layout, _reordered(initial, alive))
+            pairs = zip(initial, final, strict=True)
+            final = tuple(old.to(new.dtype).index_copy(1, alive, new) for old, new in pairs)
+        return packing.to_padded(data, layout, order, len(time_major), self.batch_first), final
 
     def _empty(self, input: Tensor, hx: Any, batch: int) -> tuple[Tensor, State]:
         """A batch with no real step. It takes one and drops it, so as to have a backward pass."""
         initial = self._initial(input, hx, batch)
         blank = pad(input.flatten(0, 1)[:0], (0, 0, 0, 1))
-        data, final = self._run(blank, Layout([1]), self._initial(input, None, 1))
+        data, final = self._run(blank, Layout((1,)), self._initial(input, None, 1))
         output = pad(data[:0], (0, 0, 0, input.shape[:2].numel()))
         return output.view(*input.shape[:2], data.shape[1]), tuple(
             torch.cat([old.to(new.dtype), new[:, :0]], 1)
@@ -155,21 +151,22 @@ class _Recurrent(nn.RNNBase):
         return state
 
     def _run(self, data: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
-        """Over packed data, with the states in its order."""
-        is_dense = layout.is_full and cpu.has_fused_kernel(self, data)
-        if not is_dense and cpu.is_better(data, layout):
-            return cpu.run(self, data, layout, state)
-        self._update_flat_weights()
-        kernel = getattr(torch, self.mode.lower())
-        hx = state if self.mode == "LSTM" else state[0]
+        """Runs over packed data. The states are in its order."""
+        is_float32 = data.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_dense = layout.has_equal_lengths and is_float32 and cpu.has_fused_lstm(self, data)
+        if not is_dense and cpu.is_faster(data, layout.steps):
+            return cpu.run_packed(self, data, layout, state)
+        operator = getattr(torch, self.mode.lower())
+        hx, weights = state if self.mode == "LSTM" else state[0], internals.flat_weights(self)
         settings = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         if is_dense:
             dense = data.view(layout.steps, layout.batch, -1)
-            output, *final = kernel(dense, hx, self._flat_weights, *settings, False)
+            output, *final = operator(dense, hx, weights, *settings, False)
             # oneDNN keeps its output for the backward pass, and the caller may change ours.
-            return (output.clone() if output.requires_grad else output).flatten(0, 1), tuple(final)
-        batch_sizes = torch.from_numpy(layout.batch_sizes)
-        output, *final = kernel(data, batch_sizes, hx, self._flat_weights, *settings)
+            output = (output.clone() if output.requires_grad else output).flatten(0, 1)
+        else:
+            batch_sizes = torch.from_numpy(layout.batch_sizes)
+            output, *final = operator(data, batch_sizes, hx, weights, *settings)
         return output, tuple(final)
 
 

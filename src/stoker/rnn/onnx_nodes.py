@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import RNNBase
 
 from stoker.rnn.graph_packing import is_tracing
-from stoker.rnn.kernels import State, Weights
+from stoker.rnn.torch_ops import State, Weights
 
 # Which of torch's gates comes first, second, ... in ONNX: i, o, f, c of an LSTM; z, r, h of a GRU.
 _GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}

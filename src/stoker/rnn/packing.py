@@ -7,21 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker.messages import describe
 from stoker.rnn import graph_packing
 from stoker.rnn.checks import check_padded, fitting_lengths, recorded_lengths
-from stoker.rnn.layout import Integers, Layout
+from stoker.rnn.internals import disable_compile
+from stoker.rnn.layout import Indices, Layout, gather, on_device_of
 
 Lengths = Tensor | Sequence[int] | NDArray[Any]
 
-# `torch.compiler.disable`, but for the import of the compiler, which this puts off until a call.
-uncompiled = _disable_dynamo
 
-
-@uncompiled
+@disable_compile
 def pack_padded_sequence(
     input: Tensor, lengths: Lengths, batch_first: bool = False, enforce_sorted: bool | None = None
 ) -> PackedSequence:
@@ -41,11 +38,11 @@ def pack_padded_sequence(
         return graph_packing.pack(padded, lengths, _always_sorts(enforce_sorted))
     values = fitting_lengths(input, lengths, batch_first)
     order = _packing_order(values, enforce_sorted, "lengths[{}] is")
-    layout = Layout.of(values)
-    return _packed(take_steps(input, layout, order, batch_first), layout, order, enforce_sorted)
+    layout = Layout.from_lengths(values)
+    return _packed(to_packed(input, layout, order, batch_first), layout, order, enforce_sorted)
 
 
-@uncompiled
+@disable_compile
 def pack_sequence(
     sequences: Iterable[Tensor], enforce_sorted: bool | None = None
 ) -> PackedSequence:
@@ -70,13 +67,12 @@ def pack_sequence(
             )
     values = [each.shape[0] for each in tensors]
     order = _packing_order(values, enforce_sorted, "sequences[{}] has length")
-    layout = Layout.of(values)
-    rows = np.cumsum([0, *values])[order][layout.sequence] + layout.step
-    joined = torch.cat(tensors)
-    return _packed(joined.index_select(0, beside(joined, rows)), layout, order, enforce_sorted)
+    layout = Layout.from_lengths(values)
+    rows = np.cumsum([0, *values])[order][layout.sequence] + layout.per_row(np.arange(layout.steps))
+    return _packed(gather(torch.cat(tensors), rows), layout, order, enforce_sorted)
 
 
-@uncompiled
+@disable_compile
 def pad_packed_sequence(
     sequence: PackedSequence,
     batch_first: bool = False,
@@ -106,33 +102,32 @@ def pad_packed_sequence(
             "it, or cut the sequences before packing them."
         )
     indices = sequence.sorted_indices
-    order = list(range(layout.batch)) if indices is None else indices.tolist()
-    padded = place_steps(sequence.data, layout, order, steps, batch_first, padding_value)
-    if layout.is_full:
-        return padded, sequence.batch_sizes.new_full((layout.batch,), layout.steps)
-    values = np.empty_like(layout.lengths)
-    values[order] = layout.lengths
+    order = np.arange(layout.batch) if indices is None else np.array(indices.tolist())
+    values = np.empty(layout.batch, np.int64)
+    values[order] = layout.steps if layout.has_equal_lengths else layout.lengths
+    padded = to_padded(sequence.data, layout, order, steps, batch_first, padding_value)
     return padded, torch.from_numpy(values)
 
 
 def layout_of(sequence: PackedSequence) -> Layout:
-    layout = Layout(sequence.batch_sizes.tolist())
-    if sum(layout.sizes) != sequence.data.shape[0]:
+    layout = Layout.from_batch_sizes(tuple(sequence.batch_sizes.tolist()))
+    if layout.rows != sequence.data.shape[0]:
         raise ValueError(
             f"the packed data has shape {tuple(sequence.data.shape)}, but its batch_sizes add up "
-            f"to {sum(layout.sizes)} rows. What you apply to .data must keep its first dimension."
+            f"to {layout.rows} rows. What you apply to .data must keep its first dimension."
         )
     return layout
 
 
-def longest_first(lengths: list[int], always_sort: bool = False) -> list[int]:
-    """torch's order, so that the rows of its packed data and of ours belong together.
+def longest_first(lengths: list[int], always_sort: bool = False) -> Indices:
+    """The order in which torch packs these sequences, so that its rows and ours correspond.
 
     Its sort is not stable, and moves equal lengths about even in a batch that is sorted already.
     """
     if len(lengths) == 1 or (not always_sort and lengths == sorted(lengths, reverse=True)):
-        return list(range(len(lengths)))
-    return torch.from_numpy(np.array(lengths, np.int64)).sort(descending=True).indices.tolist()
+        return np.arange(len(lengths))
+    order = torch.from_numpy(np.array(lengths, np.int64)).sort(descending=True).indices
+    return np.array(order.tolist(), np.int64)  # Under torch.func, `.numpy()` fails.
 
 
 def _always_sorts(enforce_sorted: bool | None) -> bool:
@@ -140,72 +135,59 @@ def _always_sorts(enforce_sorted: bool | None) -> bool:
     return enforce_sorted is not None and not enforce_sorted
 
 
-def beside(tensor: Tensor, indices: Integers | list[int]) -> Tensor:
-    """The indices on that tensor's device."""
-    on_cpu = torch.from_numpy(np.asarray(indices, np.int64))
-    return on_cpu if tensor.is_cpu else on_cpu.to(tensor.device)
-
-
-def take_steps(padded: Tensor, layout: Layout, order: list[int], batch_first: bool) -> Tensor:
+def to_packed(padded: Tensor, layout: Layout, order: Indices, batch_first: bool) -> Tensor:
     """The packed data of a padded batch."""
-    if _is_dense(layout, order):
+    if _is_time_major(layout, order):
         steps = padded.transpose(0, 1) if batch_first else padded
         steps = steps if steps.shape[0] == layout.steps else steps[: layout.steps]
         return steps.clone(memory_format=torch.contiguous_format).flatten(0, 1)
     if not padded.is_contiguous():  # Most often a transposed batch, which need not be copied.
         padded, batch_first = padded.transpose(0, 1), not batch_first
     rows = layout.padded_rows(order, padded.shape[1 if batch_first else 0], batch_first)
-    return padded.flatten(0, 1).index_select(0, beside(padded, rows))
+    return gather(padded.flatten(0, 1), rows)
 
 
-def place_steps(
-    data: Tensor, layout: Layout, order: list[int], steps: int, batch_first: bool, padding: float
+def to_padded(
+    data: Tensor, layout: Layout, order: Indices, steps: int, batch_first: bool, padding: float = 0
 ) -> Tensor:
     """The padded batch of packed data."""
     batch, features = len(order), data.shape[1:]
-    if steps == layout.steps and _is_dense(layout, order):
+    if steps == layout.steps and _is_time_major(layout, order):
         padded = data.view(steps, batch, *features)
         padded = padded.transpose(0, 1) if batch_first else padded
         return padded.clone(memory_format=torch.contiguous_format)
-    rows = beside(data, layout.padded_rows(order, steps, batch_first))
+    rows = on_device_of(data, layout.padded_rows(order, steps, batch_first))
     # Unlike index_copy, index_put_ is left alone by autocast and has a rule for vmap.
     padded = data.new_full((steps * batch, *features), padding).index_put_((rows,), data)
     return padded.view(*((batch, steps) if batch_first else (steps, batch)), *features)
 
 
-def _is_dense(layout: Layout, order: list[int]) -> bool:
-    """Whether packed data is just the time-major batch."""
-    return layout.is_full and order == list(range(layout.batch))
+def _is_time_major(layout: Layout, order: Indices) -> bool:
+    """Whether the packed data is just the time-major batch."""
+    return layout.has_equal_lengths and order.tolist() == list(range(layout.batch))
 
 
-def _packing_order(lengths: list[int], enforce_sorted: bool | None, subject: str) -> list[int]:
+def _packing_order(lengths: list[int], enforce_sorted: bool | None, subject: str) -> Indices:
     if not lengths:
         raise ValueError("the batch holds no sequence, and a PackedSequence needs at least one.")
-    order = longest_first(lengths, _always_sorts(enforce_sorted))
-    if lengths[order[-1]] == 0:
+    if 0 in lengths:
         raise ValueError(
             f"{subject.format(lengths.index(0))} 0, and an empty sequence cannot be packed. Leave "
             "it out, or give the padded batch to a layer of stoker.rnn with lengths=, which "
             "takes a length of zero."
         )
-    if enforce_sorted and order != sorted(order):
+    if enforce_sorted and lengths != sorted(lengths, reverse=True):
         index = next(i for i in range(1, len(lengths)) if lengths[i] > lengths[i - 1])
         raise ValueError(
             f"{subject.format(index)} {lengths[index]}, after {lengths[index - 1]}, but "
             "enforce_sorted=True asks for the longest first. Leave that argument out."
         )
-    return order
+    return longest_first(lengths, _always_sorts(enforce_sorted))
 
 
-def _packed(
-    data: Tensor, layout: Layout, order: list[int], is_sorted: bool | None
-) -> PackedSequence:
-    if layout.is_full:
-        batch_sizes = torch.full((layout.steps,), layout.batch, device="cpu")
-    else:
-        batch_sizes = torch.from_numpy(layout.batch_sizes)
+def _packed(data: Tensor, layout: Layout, order: Indices, is_sorted: bool | None) -> PackedSequence:
+    batch_sizes = torch.from_numpy(layout.batch_sizes.copy())
     if is_sorted:
         return PackedSequence(data, batch_sizes)
-    indices = beside(data, order)
-    ranks = indices if _is_dense(layout, order) else beside(data, np.argsort(order))
-    return PackedSequence(data, batch_sizes, indices, ranks)
+    indices = on_device_of(data, order), on_device_of(data, order.argsort())
+    return PackedSequence(data, batch_sizes, *indices)
