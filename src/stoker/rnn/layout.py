@@ -71,11 +71,9 @@ class Layout:
 
     def padded_rows(self, order: Indices, steps: int, batch_first: bool) -> Indices:
         """Each row's index in a flattened padded batch, in which sequence `i` is `order[i]`."""
-        if batch_first:
-            return self.per_row(np.arange(self.steps)) + (order * steps)[self.sequence]
-        return (
-            self.per_row(np.arange(0, self.steps * len(order), len(order))) + order[self.sequence]
-        )
+        per_step, per_sequence = (1, steps) if batch_first else (len(order), 1)
+        offsets = self.per_row(np.arange(0, self.steps * per_step, per_step))
+        return offsets + (order * per_sequence)[self.sequence]
 
 
 def _counts_above(values: Indices) -> Indices:

@@ -78,7 +78,7 @@ class _Recurrent(nn.RNNBase):
                 state = _reordered(state, order)
             data, final = self._run(data, layout, state)
             final = _reordered(final, ranks)
-        return PackedSequence(data, *input[1:]), final
+        return input._replace(data=data), final
 
     def _padded(self, input: Tensor, hx: Any, lengths: Lengths) -> tuple[Tensor, State]:
         if not is_tracing():
