@@ -2,6 +2,7 @@
 
 import io
 import math
+import pickle
 
 import onnx
 import onnxruntime
@@ -10,6 +11,7 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from sequences import (
     FEATURES,
+    HIDDEN,
     KINDS,
     assert_same,
     by_lengths,
@@ -22,6 +24,7 @@ from sequences import (
     twins,
 )
 from torch import nn
+from torch.ao.quantization import quantize_dynamic
 from torch.export import Dim
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves
@@ -260,3 +263,67 @@ def test_a_compiled_model_takes_keywords_and_is_not_compiled_again_for_each_batc
     torch.testing.assert_close(alone(input=x, lengths=lengths), ours(x, lengths=lengths))
     with pytest.raises(ValueError, match=r"lengths\[0\] is 6"):
         compiled(x, lengths + 1)
+
+
+def test_normalization_layers_on_packed_data_export_by_default():
+    def normalized(before, layer, after, x, lengths):
+        packed = rnn.pack_padded_sequence(x, lengths)
+        output, _ = layer(packed._replace(data=before(packed.data)))
+        return rnn.pad_packed_sequence(output._replace(data=after(output.data)))
+
+    layer, _ = twins("GRU")
+    after = nn.Sequential(nn.BatchNorm1d(HIDDEN), nn.LayerNorm(HIDDEN))
+    model = Call(normalized, nn.BatchNorm1d(FEATURES), layer, after)
+    model(*dirty_batch(layer, EXAMPLE))  # Moves the running statistics.
+    exported = Exported(model, dirty_batch(layer, EXAMPLE), [(0, 1), (0,)], dynamo=True)
+    for batch in (dirty_batch(layer, lengths) for lengths in OTHERS):
+        assert_same(exported(*batch), model(*batch))
+
+
+class Encoder(nn.Module):
+    """Calls its layer in every way, and each of the three functions."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, lengths):
+        output, state = self.layer(input=x, lengths=lengths)
+        packed, _ = self.layer(rnn.pack_padded_sequence(x, lengths=lengths), state)
+        listed, _ = self.layer(rnn.pack_sequence([x[:1, 0], x[:, 0]]))
+        return output, self.layer(x)[0], rnn.pad_packed_sequence(packed)[0], listed.data
+
+
+@each_kind
+def test_torch_fx_keeps_each_layer_and_function_as_one_node(kind):
+    model = Encoder(twins(kind)[0])
+    model.layer.register_forward_hook(lambda module, args, output: calls.append(args))
+    calls = []
+    traced = torch.fx.symbolic_trace(model)
+    assert not calls
+    targets = [node.target for node in traced.graph.nodes]
+    assert targets.count("layer") == 4
+    assert {rnn.pack_padded_sequence, rnn.pack_sequence, rnn.pad_packed_sequence} < set(targets)
+    for lengths in OTHERS:
+        batch = padded_for(model.layer, lengths), torch.tensor(lengths)
+        assert_same(traced(*batch), model(*batch), 0)
+    assert len(calls) == 2 * 4 * len(OTHERS)
+
+
+def test_a_model_traced_by_torch_fx_can_be_pickled():
+    model = Encoder(twins("LSTM")[0])
+    loaded = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))
+    batch = padded_for(model.layer, EXAMPLE), torch.tensor(EXAMPLE)
+    assert_same(loaded(*batch), model(*batch), 0)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor.*deprecated:UserWarning")
+def test_a_layer_given_torchs_class_is_quantized_as_torchs_is(kind):
+    ours, theirs = twins(kind)
+    ours.__class__ = type(theirs)
+    models = Call(by_packing, ours), Call(by_torch, theirs)
+    quantized, expected = (quantize_dynamic(model, inplace=True) for model in models)
+    assert type(quantized.parts[0]) is getattr(torch.ao.nn.quantized.dynamic, kind)
+    batch = dirty_batch(ours, EXAMPLE)
+    assert_same(quantized(*batch), expected(*batch), 0)

@@ -1,7 +1,8 @@
-"""The forward and backward passes of each kind of cell over packed data, written out.
+"""The hand-written forward and backward passes of each kind of cell, over packed data.
 
-Only what depends on the step before is done step by step, in place, on views of whole buffers.
-The rest, the weights' gradients above all, is one operation on all rows. Nothing is padded.
+Only work that depends on the previous step is done step by step, in place, on views of whole
+buffers. The rest, such as the weights' gradients, is one operation on all rows. The gates have the
+letters of torch's documentation. `i` holds all rows, and `i_t` those of one step.
 
 A forward pass returns each part of the state for every row, and what its backward pass needs. A
 backward pass gets those parts' gradients, which it may overwrite, and the states one step earlier.
@@ -22,10 +23,11 @@ from stoker.rnn.internals import sigmoid_backward, tanh_backward
 from stoker.rnn.torch_ops import State, Weights
 
 Saved = tuple[Tensor, ...]
+Forward = tuple[State, Saved]
 
 
 class Gradients(NamedTuple):
-    """With respect to the products with the input and hidden weights, and the rest."""
+    """The gradients of `W_ih x`, of `W_hh h`, of the initial state and of the projection."""
 
     input_gates: Tensor
     hidden_gates: Tensor
@@ -33,23 +35,19 @@ class Gradients(NamedTuple):
     projection: Tensor | None = None
 
 
-def _steps(sizes: list[int], *buffers: Tensor) -> list[Sequence[Tensor]]:
+def _split(sizes: list[int], *buffers: Tensor) -> list[Sequence[Tensor]]:
     return [buffer.split_with_sizes(sizes) for buffer in buffers]
 
 
-def _now_and_before(sizes: list[int], buffer: Tensor, initial: Tensor) -> list[Sequence[Tensor]]:
-    """Each step's rows, and the same sequences' rows of the step before."""
+def _with_previous(sizes: list[int], buffer: Tensor, initial: Tensor) -> list[Sequence[Tensor]]:
+    """Each step's rows, and the same sequences' rows of the previous step."""
     now = buffer.split_with_sizes(sizes)
     later = zip(now, sizes, sizes[1:], strict=False)
     return [now, [initial, *(rows if size == left else rows[:left] for rows, size, left in later)]]
 
 
-def _forwards(*columns: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*columns, strict=True)
-
-
-def _backwards(*columns: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(column[::-1] for column in columns), strict=True)
+def _steps(*columns: Sequence[Tensor], reverse: bool = False) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(column[::-1] if reverse else column for column in columns), strict=True)
 
 
 def _addmm_(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
@@ -60,160 +58,136 @@ def _addmm_(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _tanh(x: Tensor, out: Tensor) -> Tensor:
-    """NumPy's is up to six times as fast as torch's, which is MKL's generic code on AMD's CPUs."""
-    if type(x) is not Tensor or internals.count_dispatch_modes():  # These must see every operation.
+    """Uses NumPy's, because torch's comes from MKL, and takes six times as long on AMD's CPUs."""
+    if type(x) is not Tensor or internals.count_dispatch_modes():  # They must see each operation.
         return torch.tanh(x, out=out)
     np.tanh(x.numpy(), out.numpy())
     return out
 
 
-def _with_both_biases(data: Tensor, weights: Weights) -> Tensor:
-    if weights.input_bias is None or weights.hidden_bias is None:
-        return linear(data, weights.input)
-    return linear(data, weights.input, weights.input_bias + weights.hidden_bias)
+def _input_gates(data: Tensor, weights: Weights) -> Tensor:
+    """The input's share of the gates, with both biases."""
+    first, second = weights.input_bias, weights.hidden_bias
+    return linear(data, weights.input, None if first is None or second is None else first + second)
 
 
-def lstm_forward(
-    data: Tensor, sizes: list[int], initial: State, weights: Weights
-) -> tuple[State, Saved]:
-    gates = _with_both_biases(data, weights).to(initial[0].dtype)
-    ins, forgets, candidates, outs = gates.chunk(4, 1)
-    news, cs, squashed, unprojected = (ins.new_empty(ins.shape) for _ in range(4))
+def lstm_forward(data: Tensor, sizes: list[int], initial: State, weights: Weights) -> Forward:
+    gates = _input_gates(data, weights).to(initial[0].dtype)
+    i, f, raw_g, o = gates.chunk(4, 1)
+    g, c, tanh_c, m = (i.new_empty(i.shape) for _ in range(4))  # `m` is `h` before its projection.
     hidden = weights.hidden.t()
     projection = None if weights.projection is None else weights.projection.t()
-    hs = unprojected if projection is None else ins.new_empty(len(ins), len(hidden))
-    for all_four, i, f, candidate, o, new, tanh_c, m, h, h_before, c, c_before in _forwards(
-        *_steps(sizes, gates, ins, forgets, candidates, outs, news, squashed, unprojected),
-        *_now_and_before(sizes, hs, initial[0]),
-        *_now_and_before(sizes, cs, initial[1]),
+    h = m if projection is None else i.new_empty(len(i), len(hidden))
+    for gates_t, i_t, f_t, raw_g_t, o_t, g_t, tanh_c_t, m_t, h_t, h_prev, c_t, c_prev in _steps(
+        *_split(sizes, gates, i, f, raw_g, o, g, tanh_c, m),
+        *_with_previous(sizes, h, initial[0]),
+        *_with_previous(sizes, c, initial[1]),
     ):
-        _addmm_(all_four, h_before, hidden)
-        _tanh(candidate, new)
-        all_four.sigmoid_()  # A quarter is wasted, which costs less than a second call.
-        torch.mul(f, c_before, out=c).addcmul_(i, new)
-        torch.mul(o, _tanh(c, tanh_c), out=m)
+        _addmm_(gates_t, h_prev, hidden)
+        _tanh(raw_g_t, g_t)
+        gates_t.sigmoid_()  # A quarter is wasted, which costs less than a second call.
+        torch.mul(f_t, c_prev, out=c_t).addcmul_(i_t, g_t)
+        torch.mul(o_t, _tanh(c_t, tanh_c_t), out=m_t)
         if projection is not None:
-            torch.mm(m, projection, out=h)
-    return (hs, cs), (gates, news, squashed)
+            torch.mm(m_t, projection, out=h_t)
+    return (h, c), (gates, g, tanh_c)
 
 
 def lstm_backward(
-    grads: State, sizes: list[int], before: State, weights: Weights, saved: Saved
+    grads: State, sizes: list[int], previous: State, weights: Weights, saved: Saved
 ) -> Gradients:
     # Each buffer is overwritten once it has been read, unless a second backward pass may need it.
-    d_gates, news, squashed = map(Tensor.clone, saved) if internals.is_graph_retained() else saved
-    ins, forgets, candidates, outs = d_gates.chunk(4, 1)
-    unprojected = None if weights.projection is None else outs * squashed
-    tanh_backward(ins, news, grad_input=candidates)
-    sigmoid_backward(news, ins, grad_input=ins)
-    slopes = tanh_backward(outs, squashed, grad_input=news)
-    sigmoid_backward(squashed, outs, grad_input=outs)
-    kept = squashed.copy_(forgets)
-    sigmoid_backward(before[1], forgets, grad_input=forgets)
+    d_gates, g, tanh_c = map(Tensor.clone, saved) if internals.is_graph_retained() else saved
+    i, f, raw_g, o = d_gates.chunk(4, 1)
+    m = None if weights.projection is None else o * tanh_c
+    tanh_backward(i, g, grad_input=raw_g)
+    sigmoid_backward(g, i, grad_input=i)
+    dm_dc = tanh_backward(o, tanh_c, grad_input=g)
+    sigmoid_backward(tanh_c, o, grad_input=o)
+    forget = tanh_c.copy_(f)
+    sigmoid_backward(previous[1], f, grad_input=f)
     d_initial = tuple(grad.new_zeros(sizes[0], grad.shape[1]) for grad in grads)
     hidden, projection = weights.hidden, weights.projection
-    d_threes = d_gates.view(len(d_gates), 4, -1)[:, :3]
-    for d_all, d_three, d_o, f, slope, dc_wide, dh, dh_before, dc, dc_before in _backwards(
-        *_steps(sizes, d_gates, d_threes, outs, kept, slopes, grads[1].unsqueeze(1)),
-        *_now_and_before(sizes, grads[0], d_initial[0]),
-        *_now_and_before(sizes, grads[1], d_initial[1]),
+    d_ifg = d_gates.view(len(d_gates), 4, -1)[:, :3]
+    for d_gates_t, d_ifg_t, do_t, f_t, dm_dc_t, dc_3d, dh_t, dh_prev, dc_t, dc_prev in _steps(
+        *_split(sizes, d_gates, d_ifg, o, forget, dm_dc, grads[1].unsqueeze(1)),
+        *_with_previous(sizes, grads[0], d_initial[0]),
+        *_with_previous(sizes, grads[1], d_initial[1]),
+        reverse=True,
     ):
-        dm = dh if projection is None else dh.mm(projection)
-        dc.addcmul_(dm, slope)
-        d_three.mul_(dc_wide)
-        d_o.mul_(dm)
-        dc_before.addcmul_(dc, f)
-        _addmm_(dh_before, d_all, hidden)
-    d_projection = None if unprojected is None else grads[0].t().mm(unprojected)
-    return Gradients(d_gates, d_gates, d_initial, d_projection)
+        dm_t = dh_t if projection is None else dh_t.mm(projection)
+        dc_t.addcmul_(dm_t, dm_dc_t)
+        d_ifg_t.mul_(dc_3d)
+        do_t.mul_(dm_t)
+        dc_prev.addcmul_(dc_t, f_t)
+        _addmm_(dh_prev, d_gates_t, hidden)
+    return Gradients(d_gates, d_gates, d_initial, None if m is None else grads[0].t().mm(m))
 
 
-def gru_forward(
-    data: Tensor, sizes: list[int], initial: State, weights: Weights
-) -> tuple[State, Saved]:
-    # The reset gate scales the hidden product alone, so the candidate's two terms stay apart.
+def gru_forward(data: Tensor, sizes: list[int], initial: State, weights: Weights) -> Forward:
+    # The reset gate scales only `hn`, the hidden state's share of `n`, so the shares stay apart.
     gates = linear(data, weights.input, weights.input_bias).to(initial[0].dtype)
-    resets, updates, recalls = gates.chunk(3, 1)
-    news = recalls.clone(memory_format=torch.contiguous_format)
-    recalls.zero_()
+    r, z, hn = gates.chunk(3, 1)
+    n = hn.clone(memory_format=torch.contiguous_format)
+    hn.zero_()
     if weights.hidden_bias is not None:
         gates += weights.hidden_bias
-    hs = torch.empty_like(news)
-    hidden = weights.hidden.t()
-    for all_three, both, r, z, recall, new, h, h_before in _forwards(
-        *_steps(sizes, gates, gates[:, : 2 * len(hidden)], resets, updates, recalls, news),
-        *_now_and_before(sizes, hs, initial[0]),
+    h, hidden = torch.empty_like(n), weights.hidden.t()
+    for gates_t, rz_t, r_t, z_t, hn_t, n_t, h_t, h_prev in _steps(
+        *_split(sizes, gates, gates[:, : 2 * len(hidden)], r, z, hn, n),
+        *_with_previous(sizes, h, initial[0]),
     ):
-        _addmm_(all_three, h_before, hidden)
-        both.sigmoid_()
-        torch.lerp(_tanh(new.addcmul_(r, recall), new), h_before, z, out=h)
-    return (hs,), (gates, news)
+        _addmm_(gates_t, h_prev, hidden)
+        rz_t.sigmoid_()
+        torch.lerp(_tanh(n_t.addcmul_(r_t, hn_t), n_t), h_prev, z_t, out=h_t)
+    return (h,), (gates, n)
 
 
 def gru_backward(
-    grads: State, sizes: list[int], before: State, weights: Weights, saved: Saved
+    grads: State, sizes: list[int], previous: State, weights: Weights, saved: Saved
 ) -> Gradients:
-    gates, news = saved
-    resets, updates, recalls = gates.chunk(3, 1)
+    gates, n = saved
     d_gates = torch.empty_like(gates)
-    d_resets, d_updates, d_recalls = d_gates.chunk(3, 1)
-    d_news = 1 - updates
-    tanh_backward(d_news, news, grad_input=d_news)
-    sigmoid_backward(torch.mul(d_news, recalls, out=d_resets), resets, grad_input=d_resets)
-    sigmoid_backward(torch.sub(before[0], news, out=d_updates), updates, grad_input=d_updates)
-    torch.mul(d_news, resets, out=d_recalls)
-    d_initial = news.new_zeros(sizes[0], news.shape[1])
-    hidden = weights.hidden
-    for d_all, d_three, z, dh_wide, dh, dh_before in _backwards(
-        *_steps(sizes, d_gates, d_gates.view(len(gates), 3, -1), updates, grads[0].unsqueeze(1)),
-        *_now_and_before(sizes, grads[0], d_initial),
+    (r, z, hn), (dr, dz, dhn) = gates.chunk(3, 1), d_gates.chunk(3, 1)
+    dn = 1 - z
+    tanh_backward(dn, n, grad_input=dn)
+    sigmoid_backward(torch.mul(dn, hn, out=dr), r, grad_input=dr)
+    sigmoid_backward(torch.sub(previous[0], n, out=dz), z, grad_input=dz)
+    torch.mul(dn, r, out=dhn)
+    d_initial = n.new_zeros(sizes[0], n.shape[1])
+    for d_gates_t, d_gates_3d, z_t, dh_3d, dh_t, dh_prev in _steps(
+        *_split(sizes, d_gates, d_gates.view(len(gates), 3, -1), z, grads[0].unsqueeze(1)),
+        *_with_previous(sizes, grads[0], d_initial),
+        reverse=True,
     ):
-        d_three.mul_(dh_wide)
-        _addmm_(dh_before.addcmul_(dh, z), d_all, hidden)
-    d_inputs = torch.cat([d_resets, d_updates, d_news.mul_(grads[0])], 1)
-    return Gradients(d_inputs, d_gates, (d_initial,))
+        d_gates_3d.mul_(dh_3d)
+        _addmm_(dh_prev.addcmul_(dh_t, z_t), d_gates_t, weights.hidden)
+    return Gradients(torch.cat([dr, dz, dn.mul_(grads[0])], 1), d_gates, (d_initial,))
 
 
-def plain_forward(
-    activate: Callable[[Tensor], Tensor],
-    data: Tensor,
-    sizes: list[int],
-    initial: State,
-    weights: Weights,
-) -> tuple[State, Saved]:
-    hs = _with_both_biases(data, weights).to(initial[0].dtype)
-    hidden = weights.hidden.t()
-    for h, h_before in _forwards(*_now_and_before(sizes, hs, initial[0])):
-        activate(_addmm_(h, h_before, hidden))
-    return (hs.clone(),), (hs,)  # The caller may change its output in place.
+def rnn_forward(
+    is_relu: bool, data: Tensor, sizes: list[int], initial: State, weights: Weights
+) -> Forward:
+    h = _input_gates(data, weights).to(initial[0].dtype)
+    hidden, activate = weights.hidden.t(), Tensor.relu_ if is_relu else lambda x: _tanh(x, x)
+    for h_t, h_prev in _steps(*_with_previous(sizes, h, initial[0])):
+        activate(_addmm_(h_t, h_prev, hidden))
+    return (h.clone(),), (h,)  # The caller may change its output in place.
 
 
-def plain_backward(
-    derivative: Callable[[Tensor], Tensor],
-    grads: State,
-    sizes: list[int],
-    before: State,
-    weights: Weights,
-    saved: Saved,
+def rnn_backward(
+    is_relu: bool, grads: State, sizes: list[int], previous: State, weights: Weights, saved: Saved
 ) -> Gradients:
-    d_initial = grads[0].new_zeros(sizes[0], grads[0].shape[1])
-    hidden = weights.hidden
-    for slope, dh, dh_before in _backwards(
-        *_steps(sizes, derivative(saved[0])), *_now_and_before(sizes, grads[0], d_initial)
-    ):
-        _addmm_(dh_before, dh.mul_(slope), hidden)
-    return Gradients(grads[0], grads[0], (d_initial,))
+    (h,), (dh,) = saved, grads
+    slopes = h.sign() if is_relu else 1 - h * h
+    d_initial = dh.new_zeros(sizes[0], dh.shape[1])
+    columns = *_split(sizes, slopes), *_with_previous(sizes, dh, d_initial)
+    for slope, dh_t, dh_prev in _steps(*columns, reverse=True):
+        _addmm_(dh_prev, dh_t.mul_(slope), weights.hidden)
+    return Gradients(dh, dh, (d_initial,))
 
 
-FORWARD: dict[str, Callable[[Tensor, list[int], State, Weights], tuple[State, Saved]]] = {
-    "LSTM": lstm_forward,
-    "GRU": gru_forward,
-    "RNN_TANH": partial(plain_forward, lambda h: _tanh(h, h)),
-    "RNN_RELU": partial(plain_forward, Tensor.relu_),
-}
-BACKWARD: dict[str, Callable[[State, list[int], State, Weights, Saved], Gradients]] = {
-    "LSTM": lstm_backward,
-    "GRU": gru_backward,
-    "RNN_TANH": partial(plain_backward, lambda h: 1 - h * h),
-    "RNN_RELU": partial(plain_backward, torch.sign),
-}
+FORWARD: dict[str, Callable[..., Forward]] = {"LSTM": lstm_forward, "GRU": gru_forward}
+BACKWARD: dict[str, Callable[..., Gradients]] = {"LSTM": lstm_backward, "GRU": gru_backward}
+FORWARD |= {"RNN_TANH": partial(rnn_forward, False), "RNN_RELU": partial(rnn_forward, True)}
+BACKWARD |= {"RNN_TANH": partial(rnn_backward, False), "RNN_RELU": partial(rnn_backward, True)}

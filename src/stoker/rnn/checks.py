@@ -9,8 +9,8 @@ from torch.nn import RNNBase
 
 from stoker.lengths import read_lengths
 from stoker.messages import describe, warn
-from stoker.rnn.graph_packing import is_tracing
 from stoker.rnn.torch_ops import State
+from stoker.rnn.tracing import is_jit_tracing
 
 
 def check_padded(input: object) -> None:
@@ -23,7 +23,7 @@ def check_padded(input: object) -> None:
 
 
 def fitting_lengths(input: Tensor, lengths: Any, batch_first: bool) -> list[int]:
-    """The lengths of a padded batch, once they are known to fit it."""
+    """Reads the lengths of a padded batch, and raises unless they fit it."""
     values = read_lengths(lengths)
     shape = input.shape
     batch, steps = (shape[0], shape[1]) if batch_first else (shape[1], shape[0])
@@ -46,15 +46,15 @@ def fitting_lengths(input: Tensor, lengths: Any, batch_first: bool) -> list[int]
 def recorded_lengths(input: Tensor, lengths: Any, batch_first: bool) -> Tensor:
     """The lengths as a tensor of the graph that is being recorded, checked as far as they can be.
 
-    The tracer has the example's values. `torch.export` has only its shapes.
+    `torch.jit.trace` has the example's values. `torch.export` has only its shapes.
     """
-    # To look at the example is not to make the graph depend on it, as the tracer would warn.
+    # The tracer warns when values are read, but these are only checked, and not recorded.
     with warnings.catch_warnings(action="ignore"):
         listed = isinstance(lengths, list | tuple)
         is_constant = not isinstance(lengths, Tensor) and not (
             listed and any(isinstance(each, Tensor | torch.SymInt) for each in lengths)
         )
-        if is_constant or is_tracing():
+        if is_constant or is_jit_tracing():
             fitting_lengths(input, lengths, batch_first)
         if isinstance(lengths, Tensor):
             tensor = lengths
@@ -67,7 +67,7 @@ def recorded_lengths(input: Tensor, lengths: Any, batch_first: bool) -> Tensor:
             f"lengths is {describe(lengths)}, so the exported or traced model will use these "
             "lengths for every batch. Pass a tensor that is an input of the model."
         )
-    if not is_tracing() and tensor.shape != (input.shape[0 if batch_first else 1],):
+    if not is_jit_tracing() and tensor.shape != (input.shape[0 if batch_first else 1],):
         raise ValueError(
             f"lengths has shape {tuple(tensor.shape)}, not one value for each sequence of the "
             f"input of shape {tuple(input.shape)}. Is batch_first={batch_first} right?"
@@ -76,7 +76,7 @@ def recorded_lengths(input: Tensor, lengths: Any, batch_first: bool) -> Tensor:
 
 
 def check_features(module: RNNBase, data: Tensor, dimensions: int) -> None:
-    """That padded input (3 dimensions) or packed data (2) is what the first layer takes."""
+    """Raises unless padded input (3 dimensions) or packed data (2) fits the first layer."""
     if data.dim() != dimensions or data.shape[-1] != module.input_size:
         sizes = "batch, time" if module.batch_first else "time, batch"
         what, sizes = ("input", sizes) if dimensions == 3 else ("packed data", "steps")
@@ -88,7 +88,7 @@ def check_features(module: RNNBase, data: Tensor, dimensions: int) -> None:
 
 
 def check_like(given: Tensor, weight: Tensor, name: str) -> None:
-    """That a tensor is on the weights' device, and of a dtype that works with them."""
+    """Raises unless a tensor is on the weights' device, and of a dtype that works with them."""
     if given.device != weight.device:
         raise ValueError(
             f"{name} is on {given.device}, but the weights are on {weight.device}. Move it with "
@@ -114,13 +114,13 @@ def refuse_lengths_as_state(hx: object) -> None:
 
 
 def given_state(module: RNNBase, hx: Any, shapes: list[tuple[int, int, int]]) -> State:
-    """`hx` as a tuple, once it is known to have these shapes."""
+    """Returns `hx` as a tuple, and raises unless its parts have these shapes."""
     state = tuple(hx) if len(shapes) == 2 and isinstance(hx, list | tuple) else (hx,)
     if len(state) != len(shapes) or not all(isinstance(part, Tensor) for part in state):
         expected = "a pair of tensors (h_0, c_0)" if len(shapes) == 2 else "one tensor, h_0"
         raise TypeError(f"hx is {describe(hx)}, but {type(module).__name__} takes {expected}.")
     for name, part, shape in zip(("h_0", "c_0"), state, shapes, strict=False):
-        if not is_tracing() and part.shape != shape:
+        if not is_jit_tracing() and part.shape != shape:
             raise ValueError(
                 f"{name} has shape {tuple(part.shape)}, not {shape}: (layers * directions, "
                 "batch, features), whatever batch_first is."

@@ -9,24 +9,22 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends import mkldnn
 from torch.nn import RNNBase
-from torch.nn.functional import dropout
 
 from stoker.rnn import fused, internals, stepping
 from stoker.rnn.layout import Layout, gather
-from stoker.rnn.torch_ops import State, Weights
+from stoker.rnn.torch_ops import Result, State, Weights, run_layers
 
 # Up to so many steps, torch's own loop has finished before our set-up has paid for itself.
 _FEW_STEPS_TRAINING, _FEW_STEPS_INFERENCE = 4, 6
 # A step with fewer multiplications loses more by converting to bfloat16 than it gains.
 _LEAST_WORK_FOR_BFLOAT16 = 3e6
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-
-Result = tuple[Tensor, State]
+_HAS_ONEDNN: bool = mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
 def is_faster(data: Tensor, steps: int) -> bool:
-    """Whether this module can do the work, and sooner than torch's own packed path."""
+    """Whether the functions here can run this input, and faster than torch's packed path."""
     if not data.is_cpu or not data.is_floating_point() or not internals.can_run_cpu_path():
         return False
     few = _FEW_STEPS_TRAINING if torch.is_grad_enabled() else _FEW_STEPS_INFERENCE
@@ -36,96 +34,67 @@ def is_faster(data: Tensor, steps: int) -> bool:
 
 def has_fused_lstm(module: RNNBase, data: Tensor) -> bool:
     """Whether oneDNN has a fused kernel for this module."""
-    is_plain_lstm = module.mode == "LSTM" and not module.proj_size
-    return is_plain_lstm and data.is_cpu and data.dtype != torch.float64 and _uses_onednn()
-
-
-def _uses_onednn() -> bool:
-    return bool(_HAS_ONEDNN and torch.backends.mkldnn.enabled)
+    is_plain_lstm = module.mode == "LSTM" and not module.proj_size and data.dtype != torch.float64
+    return is_plain_lstm and data.is_cpu and _HAS_ONEDNN and bool(mkldnn.enabled)
 
 
 def run_padded(module: RNNBase, input: Tensor, lengths: list[int], state: State) -> Result | None:
     """Runs a single LSTM layer on a time-major batch, or returns None if packing would pay."""
     steps, batch, _ = input.shape
-    is_single = module.num_layers == 1 and not module.bidirectional
-    if not (
-        is_single and has_fused_lstm(module, input) and is_faster(input, steps) and all(lengths)
-    ):
+    rows, is_single = sum(lengths), module.num_layers == 1 and not module.bidirectional
+    if not is_single or not has_fused_lstm(module, input) or not is_faster(input, steps):
         return None
-    weights, rows = Weights.from_flat(module.all_weights[0]), sum(lengths)
-    row, call, _ = _costs(weights, _matmul_dtype(input))
-    if row * (steps * batch - 1.15 * rows) > 2 * call:
+    weights, dtype = Weights.from_flat(module.all_weights[0]), _matmul_dtype(input)
+    row, call, _ = _costs(weights, dtype)
+    is_dense = rows == steps * batch and dtype == torch.float32
+    if 0 in lengths or is_dense or row * (steps * batch - 1.15 * rows) > 2 * call:
         return None
-    run = partial(fused.run_padded, input, np.array(lengths), weights=weights)
-    return _in_precision(module, input, state, run)
+    run = partial(fused.run_padded, input, np.array(lengths), weights=weights.to(dtype))
+    return _with_casts(module, input, state, run)
 
 
 def run_packed(module: RNNBase, data: Tensor, layout: Layout, state: State) -> Result:
     """The packed output and the final state. The states are in the order of the packed data."""
-    return _in_precision(module, data, state, partial(_run_layers, module, data, layout))
+    dtype = _matmul_dtype(data)
+
+    def run_direction(data: Tensor, state: State, weights: Weights) -> Result:
+        if has_fused_lstm(module, data) and (ends := plan_segments(layout, weights, dtype)):
+            return fused.run_packed(data, layout, state, weights.to(dtype), ends)
+        is_small = layout.rows * weights.hidden.numel() < _LEAST_WORK_FOR_BFLOAT16 * layout.steps
+        matmul_dtype = state[0].dtype if is_small or module.proj_size else dtype
+        return stepping.run(module.mode, data, layout, state, weights.to(matmul_dtype))
+
+    def run_layer(data: Tensor, state: State, weights: list[Weights]) -> Result:
+        if not module.bidirectional:
+            return run_direction(data, state, weights[0])
+        states = zip(*(part.chunk(2) for part in state), strict=True)
+        output, final = run_direction(data, next(states), weights[0])
+        reverse, first = run_direction(gather(data, layout.reversed), next(states), weights[1])
+        output = torch.cat([output, gather(reverse, layout.reversed)], 1)
+        return output, tuple(map(torch.cat, zip(final, first, strict=True)))
+
+    return _with_casts(module, data, state, partial(run_layers, module, data, layer=run_layer))
 
 
 def _matmul_dtype(data: Tensor) -> torch.dtype:
-    """Half precision is used only where it is faster than float32."""
-    if data.dtype == torch.float64:
-        return torch.float64
+    """The dtype for matrix products. Half precision is used only where it beats float32."""
     asked = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else data.dtype
-    is_fast = asked == torch.bfloat16 and internals.HAS_FAST_BFLOAT16 and _uses_onednn()
-    return torch.bfloat16 if is_fast else torch.float32
+    is_fast = asked == torch.bfloat16 and internals.HAS_FAST_BFLOAT16 and mkldnn.enabled
+    return data.dtype if data.dtype.itemsize > 4 else torch.bfloat16 if is_fast else torch.float32
 
 
-def _in_precision(
-    module: RNNBase, data: Tensor, state: State, run: Callable[..., Result]
-) -> Result:
-    """Calls `run` with a state in at least float32, and returns what dtypes torch's path would."""
-    dtype, results = _matmul_dtype(data), [data.dtype] * len(state)
+def _with_casts(module: RNNBase, data: Tensor, state: State, run: Callable[..., Result]) -> Result:
+    """Calls `run` without autocast on a full-precision state. Casts its results as torch would."""
+    dtypes = [data.dtype] * len(state)
     if data.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         low = torch.get_autocast_dtype("cpu")
-        carried = torch.promote_types(low, state[-1].dtype)
-        results = [low if module.proj_size or "RNN" in module.mode else carried, carried]
+        carried = torch.promote_types(low, state[-1].dtype)  # Of a sum with the previous state.
+        dtypes = [low if module.proj_size or "RNN" in module.mode else carried, carried]
     elif data.dtype.itemsize > 2:
-        return run(state=state, dtype=dtype)
+        return run(state=state)
     with torch.autocast("cpu", enabled=False):
-        output, final = run(state=tuple(part.float() for part in state), dtype=dtype)
-    return output.to(results[0]), tuple(map(Tensor.to, final, results))
-
-
-def _run_layers(
-    module: RNNBase, data: Tensor, layout: Layout, state: State, dtype: torch.dtype
-) -> Result:
-    weights = list(map(Weights.from_flat, module.all_weights))
-    if len(weights) == 1:
-        return _run_layer(module, data, layout, state, weights[0], dtype)
-    parts = zip(zip(*(part.split(1) for part in state), strict=True), weights, strict=True)
-    finals = []
-    for layer in range(module.num_layers):
-        if layer and module.training:
-            data = dropout(data, module.dropout)  # On packed rows, so the mask is torch's too.
-        output, final = _run_layer(module, data, layout, *next(parts), dtype)
-        finals.append(final)
-        if module.bidirectional:
-            reverse = gather(data, layout.reversed)
-            reverse, final = _run_layer(module, reverse, layout, *next(parts), dtype)
-            finals.append(final)
-            output = torch.cat([output, gather(reverse, layout.reversed)], 1)
-        data = output
-    return data, tuple(map(torch.cat, zip(*finals, strict=True)))
-
-
-def _run_layer(
-    module: RNNBase,
-    data: Tensor,
-    layout: Layout,
-    state: State,
-    weights: Weights,
-    dtype: torch.dtype,
-) -> Result:
-    if has_fused_lstm(module, data) and (ends := plan_segments(layout, weights, dtype)):
-        return fused.run_packed(data, layout, state, weights, dtype, ends)
-    is_small = layout.rows * weights.hidden.numel() < _LEAST_WORK_FOR_BFLOAT16 * layout.steps
-    if is_small or module.proj_size:
-        dtype = state[0].dtype
-    return stepping.run(module.mode, data, layout, state, weights, dtype)
+        output, final = run(state=tuple(part.float() for part in state))
+    return output.to(dtypes[0]), tuple(map(Tensor.to, final, dtypes))
 
 
 def _costs(weights: Weights, dtype: torch.dtype) -> tuple[float, float, float]:

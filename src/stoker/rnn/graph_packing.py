@@ -1,10 +1,8 @@
 """Packs and pads in tensor operations alone, so that a recorded graph fits any lengths.
 
-The packed values are the real ones, so a model may compute on `.data` here as anywhere else.
-Padded batches are time-major.
+A model may compute on `.data`, which holds the real values. Padded batches are time-major.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -12,36 +10,34 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+from stoker.rnn import internals
+from stoker.rnn.tracing import is_jit_tracing
 
 
-def is_recording() -> bool:
-    """Whether an exporter or the tracer is at work."""
-    return is_tracing() or torch.compiler.is_exporting()
-
-
-def real_steps(lengths: Tensor, steps: int) -> Tensor:
-    """A (time, batch) mask."""
+def step_mask(lengths: Tensor, steps: int) -> Tensor:
+    """A (time, batch) mask that is false on padding."""
     return torch.arange(steps, device=lengths.device).unsqueeze(1) < lengths
 
 
-def within(lengths: Tensor, steps: int) -> Tensor:
+def checked_lengths(lengths: Tensor, steps: int) -> Tensor:
     """The same lengths, by a look-up that fails at run time if one is above `steps`."""
     return torch.arange(steps + 1, device=lengths.device).index_select(0, lengths)
 
 
 def pack(padded: Tensor, lengths: Tensor, always_sort: bool) -> PackedSequence:
     steps = padded.shape[0]
-    lengths = within(lengths, steps)
+    lengths = checked_lengths(lengths, steps)
     descending, order = lengths.sort(descending=True)
     if not always_sort:  # The sort moves equal lengths about, even in a sorted batch.
         as_given = torch.arange(lengths.shape[0], device=lengths.device)
         order = torch.where((descending != lengths).sum() > 0, order, as_given)
-    sizes = real_steps(lengths, steps).sum(1)
-    batch_sizes = sizes.index_select(0, _places(sizes > 0)).cpu()
-    # Its own size is unknown until the graph runs, and torch.export's layers need a known one.
+    sizes = step_mask(lengths, steps).sum(1)
+    batch_sizes = sizes.index_select(0, _nonzero(sizes > 0)).cpu()
+    # Its size is unknown until the graph runs, but under torch.export a layer needs its steps.
     batch_sizes.padded_steps = steps  # type: ignore[attr-defined]
-    return PackedSequence(take(padded, lengths, order), batch_sizes, order, order.sort().indices)
+    return PackedSequence(
+        packed_data(padded, lengths, order), batch_sizes, order, order.sort().indices
+    )
 
 
 def pack_list(sequences: list[Tensor], always_sort: bool) -> PackedSequence:
@@ -50,17 +46,17 @@ def pack_list(sequences: list[Tensor], always_sort: bool) -> PackedSequence:
         [each.new_ones(each.shape[0], dtype=torch.int64).sum() for each in sequences]
     )
     sizes = (each.shape[0] for each in sequences)
-    longest: Any = lengths.max() if is_tracing() else reduce(torch.sym_max, sizes)
+    longest: Any = lengths.max() if is_jit_tracing() else reduce(torch.sym_max, sizes)
     time = torch.arange(longest, device=joined.device).unsqueeze(1)
     rows = (lengths.cumsum(0) - lengths + time) * (time < lengths)
     return pack(joined[rows], lengths, always_sort)
 
 
-def take(padded: Tensor, lengths: Tensor, order: Tensor | None) -> Tensor:
+def packed_data(padded: Tensor, lengths: Tensor, order: Tensor | None) -> Tensor:
     """The packed data, where `order` lists the sequences from the longest."""
     if order is not None:
         padded, lengths = padded.index_select(1, order), lengths.index_select(0, order)
-    rows = _places(real_steps(lengths, padded.shape[0]).flatten())
+    rows = _nonzero(step_mask(lengths, padded.shape[0]).flatten())
     return padded.flatten(0, 1).index_select(0, rows)
 
 
@@ -71,12 +67,16 @@ def pad(sequence: PackedSequence, steps: int | None, padding: float) -> tuple[Te
     if ranks is None:
         batch: Any = batch_sizes[0]
         ranks = torch.arange(batch, device=data.device)
-    lengths = within((ranks < batch_sizes.unsqueeze(1)).sum(0), steps)
-    real = real_steps(lengths, steps)
+    lengths = checked_lengths((ranks < batch_sizes.unsqueeze(1)).sum(0), steps)
+    real = step_mask(lengths, steps)
     sizes = real.sum(1, keepdim=True)
     rows = (sizes.cumsum(0) - sizes + ranks + 1) * real
     return torch.cat([data.new_full((1, *data.shape[1:]), padding), data])[rows], lengths
 
 
-def _places(mask: Tensor) -> Tensor:
-    return mask.nonzero()[:, 0]
+def _nonzero(mask: Tensor) -> Tensor:
+    """The indices at which the mask is true. A packed batch always has a first step."""
+    indices = mask.nonzero()[:, 0]
+    if not is_jit_tracing():  # Layers such as BatchNorm ask whether their input is empty.
+        internals.assume(indices.shape[0] > 0)
+    return indices

@@ -4,17 +4,22 @@ None is needed to import the package. Without one that the CPU path uses, the la
 own packed path. Each of the others has a public substitute.
 """
 
-from functools import reduce
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 def _find(path: str) -> Any:
     """The attribute of `torch` with this dotted name, or None."""
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 _FOR_CPU_PATH = [
@@ -32,13 +37,13 @@ _FOR_CPU_PATH = [
 ]
 _HAS_CPU_PATH = None not in _FOR_CPU_PATH
 
-# The private one is the public one, but imports the compiler at the first call instead of now.
+# The same as the public one, but it imports the compiler at the first call instead of now.
+disable_compile: Callable[[Function], Function]
 disable_compile = _find("_disable_dynamo") or torch.compiler.disable
 is_in_func_transform = _are_transforms_active or (lambda: False)
 assume = _find("_check") or (lambda condition: None)  # Tells torch.export a fact about a size.
 
-_update_flat_weights = _find("nn.RNNBase._update_flat_weights")
-_capabilities = (_find("cpu.get_capabilities") or dict)()
+_capabilities: Any = (_find("cpu.get_capabilities") or dict)()
 HAS_FAST_BFLOAT16 = bool(
     (_capabilities.get("avx512_bf16") or _capabilities.get("amx_bf16"))
     and (_find("ops.mkldnn._is_mkldnn_bf16_supported") or (lambda: False))()
@@ -47,18 +52,18 @@ HAS_FAST_BFLOAT16 = bool(
 
 
 def can_run_cpu_path() -> bool:
-    """Whether torch has all that it needs. It also has no forward-mode derivative."""
+    """False if torch lacks one of its names, and in forward-mode AD, which it does not support."""
     return _HAS_CPU_PATH and forward_ad._current_level < 0
 
 
 def is_batched(grad: Tensor) -> bool:
-    """Whether it is one of many under `vmap`, as in a vectorized Jacobian."""
+    """Whether the gradient is batched by `vmap`, as in a vectorized Jacobian."""
     return bool(_is_legacy_vmapped(grad) or _is_vmapped(grad))
 
 
 def flat_weights(module: nn.RNNBase) -> list[Any]:
     """All the weights in one list. If one was replaced, cuDNN's buffer of them is rebuilt."""
-    if _update_flat_weights is None or not hasattr(module, "_flat_weights"):
+    if not hasattr(module, "_update_flat_weights") or not hasattr(module, "_flat_weights"):
         return [weight for weights in module.all_weights for weight in weights]
-    _update_flat_weights(module)
+    module._update_flat_weights()
     return module._flat_weights

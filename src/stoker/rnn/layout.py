@@ -1,6 +1,7 @@
 """Where each step of each sequence lies in packed data."""
 
 from functools import cached_property, lru_cache
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class Layout:
     @cached_property
     def starts(self) -> Indices:
         """The first row of each step."""
-        return self.batch_sizes.cumsum() - self.batch_sizes
+        return np.array([0, *accumulate(self.sizes[:-1])], np.int64)
 
     @cached_property
     def sequence(self) -> Indices:
@@ -58,7 +59,8 @@ class Layout:
     def reversed(self) -> Indices:
         """The order of rows that reverses each sequence in time. It is its own inverse."""
         step = self.lengths[self.sequence] - self.per_row(np.arange(1, self.steps + 1))
-        return self.starts[step] + self.sequence
+        rows: Indices = self.starts[step] + self.sequence
+        return rows
 
     @cached_property
     def previous(self) -> Indices:

@@ -8,14 +8,19 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker.rnn import checks, cpu, graph_layers, graph_packing, internals, packing
-from stoker.rnn.graph_packing import is_tracing
 from stoker.rnn.layout import Layout, on_device_of
 from stoker.rnn.packing import Lengths
-from stoker.rnn.torch_ops import State
+from stoker.rnn.torch_ops import Result, State
+from stoker.rnn.tracing import fx_tracer, is_jit_tracing, is_recording
 
 
 class _Recurrent(nn.RNNBase):
-    """Comes before one of torch's modules among a class's bases."""
+    """The `forward` of all three layers. Each lists it before torch's class among its bases."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tracer := fx_tracer(args, kwargs):  # Be a leaf of `torch.fx`, as torch's layers are.
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     @overload
     def forward(
@@ -39,60 +44,57 @@ class _Recurrent(nn.RNNBase):
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise TypeError("the input is packed, so it knows its lengths. Leave lengths= out.")
-            output, final = self._packed(input, hx)
+            output, final = self._forward_packed(input, hx)
         else:
             checks.check_padded(input)
             if lengths is not None:
-                output, final = self._padded(input, hx, lengths)
-            elif graph_packing.is_recording() and torch.onnx.is_in_onnx_export():
-                output, final = self._whole(input, hx)
+                output, final = self._forward_padded(input, hx, lengths)
+            elif is_recording() and torch.onnx.is_in_onnx_export():
+                output, final = self._forward_onnx(input, hx)
             else:
-                torchs_own: tuple[Tensor, Any] = super().forward(input, hx)
-                return torchs_own
+                dense: tuple[Tensor, Any] = super().forward(input, hx)
+                return dense
         return output, final if self.mode == "LSTM" else final[0]
 
     def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What the tracer calls. It passes even keyword-only arguments by position."""
+        """`torch.jit.trace` calls this, and passes even keyword-only arguments by position."""
         if len(args) == 3 and type(self).forward is _Recurrent.forward:
             kwargs.setdefault("lengths", args[2])
             args = args[:2]
         return super()._slow_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    def _packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
+    def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
         data, batch_sizes, order, ranks = input
-        if not is_tracing():
+        if not is_jit_tracing():
             checks.check_features(self, data, 2)
-        if graph_packing.is_recording() or internals.is_in_func_transform():
-            padded, lengths = graph_packing.pad(
-                input, getattr(batch_sizes, "padded_steps", None), 0
-            )
-            state = self._initial(padded, hx, padded.shape[1])
+        if is_recording() or internals.is_in_func_transform():
+            steps = getattr(batch_sizes, "padded_steps", None)
+            padded, lengths = graph_packing.pad(input, steps, 0)
+            state = self._initial_state(padded, hx, padded.shape[1])
             padded, final = graph_layers.run(self, padded, lengths, state)
-            data = graph_packing.take(padded, lengths, order)
+            data = graph_packing.packed_data(padded, lengths, order)
         else:
             layout = packing.layout_of(input)
-            state = self._initial(data, hx, layout.batch)
+            state = self._initial_state(data, hx, layout.batch)
             if layout.batch == 1:
                 order = ranks = None
-            if hx is not None:
-                state = _reordered(state, order)
-            data, final = self._run(data, layout, state)
+            data, final = self._run(data, layout, state if hx is None else _reordered(state, order))
             final = _reordered(final, ranks)
         return input._replace(data=data), final
 
-    def _padded(self, input: Tensor, hx: Any, lengths: Lengths) -> tuple[Tensor, State]:
-        if not is_tracing():
+    def _forward_padded(self, input: Tensor, hx: Any, lengths: Lengths) -> Result:
+        if not is_jit_tracing():
             checks.check_features(self, input, 3)
-        if graph_packing.is_recording():
-            recorded = checks.recorded_lengths(input, lengths, self.batch_first)
-            return self._in_graph(input, hx, recorded)
+        if is_recording():
+            lengths = checks.recorded_lengths(input, lengths, self.batch_first)
+            return self._forward_graph(input, hx, lengths)
         values = checks.fitting_lengths(input, lengths, self.batch_first)
         if not any(values):
-            return self._empty(input, hx, len(values))
+            return self._forward_empty(input, hx, len(values))
         if internals.is_in_func_transform():
-            return self._in_graph(input, hx, input.new_tensor(values, dtype=torch.int64))
+            return self._forward_graph(input, hx, input.new_tensor(values, dtype=torch.int64))
 
-        initial = self._initial(input, hx, len(values))
+        initial = self._initial_state(input, hx, len(values))
         time_major = input.transpose(0, 1) if self.batch_first else input
         if done := cpu.run_padded(self, time_major, values, initial):
             return done[0].transpose(0, 1).contiguous() if self.batch_first else done[0], done[1]
@@ -108,35 +110,34 @@ class _Recurrent(nn.RNNBase):
             final = tuple(old.to(new.dtype).index_copy(1, alive, new) for old, new in pairs)
         return packing.to_padded(data, layout, order, len(time_major), self.batch_first), final
 
-    def _empty(self, input: Tensor, hx: Any, batch: int) -> tuple[Tensor, State]:
-        """A batch with no real step. It takes one and drops it, so as to have a backward pass."""
-        initial = self._initial(input, hx, batch)
+    def _forward_empty(self, input: Tensor, hx: Any, batch: int) -> Result:
+        """For a batch with no real step. One step is run and dropped, for the backward pass."""
+        initial = self._initial_state(input, hx, batch)
         blank = pad(input.flatten(0, 1)[:0], (0, 0, 0, 1))
-        data, final = self._run(blank, Layout((1,)), self._initial(input, None, 1))
+        data, final = self._run(blank, Layout((1,)), self._initial_state(input, None, 1))
         output = pad(data[:0], (0, 0, 0, input.shape[:2].numel()))
         return output.view(*input.shape[:2], data.shape[1]), tuple(
             torch.cat([old.to(new.dtype), new[:, :0]], 1)
             for old, new in zip(initial, final, strict=True)
         )
 
-    def _whole(self, input: Tensor, hx: Any) -> tuple[Tensor, State]:
-        """Sequences that fill the input, on their way to ONNX. There may be just one, unbatched."""
+    def _forward_onnx(self, input: Tensor, hx: Any) -> Result:
+        """For the export to ONNX of an input without lengths, which may be unbatched."""
         if input.dim() != 2:
-            return self._in_graph(input, hx, None)
+            return self._forward_graph(input, hx, None)
         if hx is not None:
             hx = hx.unsqueeze(1) if isinstance(hx, Tensor) else [part.unsqueeze(1) for part in hx]
         batch = 0 if self.batch_first else 1
-        output, final = self._in_graph(input.unsqueeze(batch), hx, None)
+        output, final = self._forward_graph(input.unsqueeze(batch), hx, None)
         return output.squeeze(batch), tuple(part.squeeze(1) for part in final)
 
-    def _in_graph(self, input: Tensor, hx: Any, lengths: Tensor | None) -> tuple[Tensor, State]:
-        if self.batch_first:
-            input = input.transpose(0, 1)
-        state = self._initial(input, hx, input.shape[1])
+    def _forward_graph(self, input: Tensor, hx: Any, lengths: Tensor | None) -> Result:
+        input = input.transpose(0, 1) if self.batch_first else input
+        state = self._initial_state(input, hx, input.shape[1])
         output, final = graph_layers.run(self, input, lengths, state)
         return output.transpose(0, 1).contiguous() if self.batch_first else output, final
 
-    def _initial(self, input: Tensor, hx: Any, batch: int) -> State:
+    def _initial_state(self, input: Tensor, hx: Any, batch: int) -> State:
         weight = cast(Tensor, self.weight_ih_l0)
         checks.check_like(input, weight, "the input")
         rows = self.num_layers * (1 + self.bidirectional)
@@ -150,7 +151,7 @@ class _Recurrent(nn.RNNBase):
             checks.check_like(part, weight, "hx")
         return state
 
-    def _run(self, data: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
+    def _run(self, data: Tensor, layout: Layout, state: State) -> Result:
         """Runs over packed data. The states are in its order."""
         is_float32 = data.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         is_dense = layout.has_equal_lengths and is_float32 and cpu.has_fused_lstm(self, data)

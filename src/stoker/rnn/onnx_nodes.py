@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import RNNBase
 
-from stoker.rnn.graph_packing import is_tracing
-from stoker.rnn.torch_ops import State, Weights
+from stoker.rnn.torch_ops import Result, State, Weights
+from stoker.rnn.tracing import is_jit_tracing
 
 # Which of torch's gates comes first, second, ... in ONNX: i, o, f, c of an LSTM; z, r, h of a GRU.
 _GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}
 
 
-def layer(
-    module: RNNBase, input: Tensor, lengths: Tensor | None, state: State, weights: list[Weights]
-) -> tuple[Tensor, State]:
+def run_layer(
+    module: RNNBase, lengths: Tensor | None, input: Tensor, state: State, weights: list[Weights]
+) -> Result:
     """One layer in all its directions. The input is time-major, and no length is zero."""
     projections = [own.projection for own in weights if own.projection is not None]
     if projections:
-        input, state, weights = _without_projection(input, lengths, state, weights, projections)
+        input, state, weights = _without_projection(input, lengths, state, weights)
     output, *final = _node(module, input, lengths, state, weights)
     if projections:
         transposed = torch.stack(projections).transpose(1, 2)
@@ -28,26 +28,23 @@ def layer(
 
 
 def _without_projection(
-    input: Tensor,
-    lengths: Tensor | None,
-    state: State,
-    weights: list[Weights],
-    projections: list[Tensor],
+    input: Tensor, lengths: Tensor | None, state: State, weights: list[Weights]
 ) -> tuple[Tensor, State, list[Weights]]:
     """The same LSTM on unprojected states, since ONNX has no projection.
 
-    It folds into the hidden weights. `h_0` is already projected, so it comes in as more inputs,
-    which are zero except on its direction's first step.
+    The projection is folded into the hidden weights. `h_0` is already projected, so it comes in as
+    more input features, which are zero except on its direction's first step.
     """
     h, c = state
     time = torch.arange(input.shape[0], device=input.device).unsqueeze(1)
     last = (time.max() if lengths is None else lengths - 1) == time
     columns, folded = [input], []
-    for index, (own, projection) in enumerate(zip(weights, projections, strict=True)):
+    for index, own in enumerate(weights):
+        assert own.projection is not None
         columns.append((last if index else time == 0).unsqueeze(2).to(h.dtype) * h[index])
         entries = [own.hidden * float(other == index) for other in range(len(weights))]
         widened = torch.cat([own.input, *entries], 1)
-        folded.append(own._replace(input=widened, hidden=own.hidden @ projection))
+        folded.append(own._replace(input=widened, hidden=own.hidden @ own.projection))
     return torch.cat(columns, 2), (torch.zeros_like(c), c), folded
 
 
@@ -75,14 +72,11 @@ def _node(
     if operator == "GRU":
         attributes["linear_before_reset"] = 1
 
-    if is_tracing():
+    if is_jit_tracing():
         return list(_LegacyNode.apply(operator, attributes, *inputs))  # type: ignore[no-untyped-call]
     shapes = _output_shapes(input, state)
-    return list(
-        torch.onnx.ops.symbolic_multi_out(
-            operator, inputs, attributes, dtypes=[input.dtype] * len(shapes), shapes=shapes
-        )
-    )
+    node, dtypes = torch.onnx.ops.symbolic_multi_out, [input.dtype] * len(shapes)
+    return list(node(operator, inputs, attributes, dtypes=dtypes, shapes=shapes))
 
 
 def _output_shapes(input: Tensor, state: State) -> list[tuple[int, ...]]:

@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 from stoker.messages import describe
 from stoker.rnn import graph_packing
 from stoker.rnn.checks import check_padded, fitting_lengths, recorded_lengths
-from stoker.rnn.internals import disable_compile
 from stoker.rnn.layout import Indices, Layout, gather, on_device_of
+from stoker.rnn.tracing import is_recording, leaf_function
 
 Lengths = Tensor | Sequence[int] | NDArray[Any]
 
 
-@disable_compile
+@leaf_function
 def pack_padded_sequence(
     input: Tensor, lengths: Lengths, batch_first: bool = False, enforce_sorted: bool | None = None
 ) -> PackedSequence:
@@ -32,7 +32,7 @@ def pack_padded_sequence(
     tensor([2, 1, 3, 4])
     """
     check_padded(input)
-    if graph_packing.is_recording():
+    if is_recording():
         lengths = recorded_lengths(input, lengths, batch_first)
         padded = input.transpose(0, 1) if batch_first else input
         return graph_packing.pack(padded, lengths, _always_sorts(enforce_sorted))
@@ -42,7 +42,7 @@ def pack_padded_sequence(
     return _packed(to_packed(input, layout, order, batch_first), layout, order, enforce_sorted)
 
 
-@disable_compile
+@leaf_function
 def pack_sequence(
     sequences: Iterable[Tensor], enforce_sorted: bool | None = None
 ) -> PackedSequence:
@@ -52,7 +52,7 @@ def pack_sequence(
     tensor([2, 1, 1])
     """
     tensors = list(sequences)
-    if graph_packing.is_recording():
+    if is_recording():
         return graph_packing.pack_list(tensors, _always_sorts(enforce_sorted))
     for index, each in enumerate(tensors):
         if not isinstance(each, Tensor) or not each.dim():
@@ -72,7 +72,7 @@ def pack_sequence(
     return _packed(gather(torch.cat(tensors), rows), layout, order, enforce_sorted)
 
 
-@disable_compile
+@leaf_function
 def pad_packed_sequence(
     sequence: PackedSequence,
     batch_first: bool = False,
@@ -91,7 +91,7 @@ def pad_packed_sequence(
         if isinstance(sequence, tuple):
             fix = "A layer returns (output, state): pass the output alone."
         raise TypeError(f"sequence is {describe(sequence)}, not a PackedSequence. {fix}")
-    if graph_packing.is_recording():
+    if is_recording():
         padded, lengths = graph_packing.pad(sequence, total_length, padding_value)
         return padded.transpose(0, 1).contiguous() if batch_first else padded, lengths.cpu()
     layout = layout_of(sequence)
@@ -131,7 +131,7 @@ def longest_first(lengths: list[int], always_sort: bool = False) -> Indices:
 
 
 def _always_sorts(enforce_sorted: bool | None) -> bool:
-    """Left out, the argument is true for torch, which then keeps a sorted batch as it is."""
+    """With None a sorted batch keeps its order, as it does with torch's default of True."""
     return enforce_sorted is not None and not enforce_sorted
 
 

@@ -7,22 +7,28 @@ from torch import Tensor
 
 from stoker.rnn import cells, internals
 from stoker.rnn.layout import Layout, gather
-from stoker.rnn.torch_ops import State, Weights, run_layer
+from stoker.rnn.torch_ops import Result, State, Weights, run_layer
 
 Gradients = tuple[Tensor | None, ...]
+_BLOCK_ELEMENTS = 2**20  # Of the gates, in inference.
 
 
-def run(
-    mode: str, data: Tensor, layout: Layout, state: State, weights: Weights, dtype: torch.dtype
-) -> tuple[Tensor, State]:
-    """Matrices are multiplied in `dtype`. All else, and the results, have the state's dtype."""
-    if data.dtype != dtype or weights.input.dtype != dtype:
-        data, weights = data.to(dtype), Weights.from_flat([w.to(dtype) for w in weights.flat()])
+def run(mode: str, data: Tensor, layout: Layout, state: State, weights: Weights) -> Result:
+    """Matrices are multiplied in the weights' dtype. All else is done in that of the state."""
+    data = data.to(weights.input.dtype)
     if torch.is_grad_enabled() and any(t.requires_grad for t in (*weights.flat(), data, *state)):
         output, *final = _Layer.apply(mode, layout, data, *weights, *state)  # type: ignore[no-untyped-call]
         return output, tuple(final)
+    # With nothing to keep for a backward pass, a few steps at a time stay in the CPU's cache.
+    steps = max(8, _BLOCK_ELEMENTS // (layout.batch * weights.hidden.shape[0]))
+    blocks, carried, row = [], [part[0] for part in state], 0
     with internals.untracked():
-        states, _ = cells.FORWARD[mode](data, layout.sizes, tuple(s[0] for s in state), weights)
+        for sizes in (layout.sizes[i : i + steps] for i in range(0, layout.steps, steps)):
+            initial = tuple(part[: sizes[0]] for part in carried)
+            block, _ = cells.FORWARD[mode](data[row : row + sum(sizes)], sizes, initial, weights)
+            blocks.append(block)
+            carried, row = [part[-sizes[-1] :] for part in block], row + sum(sizes)
+        states = tuple(map(torch.cat, zip(*blocks, strict=True))) if blocks[1:] else blocks[0]
         return states[0], _final(states, layout)
 
 
@@ -38,15 +44,15 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mode: str, layout: Layout, *inputs: Tensor) -> tuple[Tensor, ...]:
         data, state, weights = _unpack(inputs)
-        ctx.mode, ctx.layout, previous = mode, layout, torch.from_numpy(layout.previous)
+        ctx.mode, ctx.layout, rows = mode, layout, torch.from_numpy(layout.previous)
         with internals.untracked():
             state = tuple(part[0] for part in state)
             states, saved = cells.FORWARD[mode](data, layout.sizes, state, weights)
-            before = [torch.empty_like(part) for part in states]
-            for earlier, initial, part in zip(before, state, states, strict=True):
+            previous = [torch.empty_like(part) for part in states]
+            for earlier, initial, part in zip(previous, state, states, strict=True):
                 earlier[: layout.batch] = initial
-                torch.index_select(part, 0, previous, out=earlier[layout.batch :])
-            ctx.save_for_backward(*inputs, *before, *saved)
+                torch.index_select(part, 0, rows, out=earlier[layout.batch :])
+            ctx.save_for_backward(*inputs, *previous, *saved)
             return states[0], *_final(states, layout)
 
     @staticmethod
@@ -57,13 +63,13 @@ class _Layer(torch.autograd.Function):
         if torch.is_grad_enabled() or any(map(internals.is_batched, grads)):
             return None, None, *_backward_by_torch(ctx.mode, ctx.layout, inputs, needed, grads)
         data, state, weights = _unpack(inputs)
-        before, saved = rest[: len(state)], rest[len(state) :]
+        previous, saved = rest[: len(state)], rest[len(state) :]
         d_output = grads[0].clone(memory_format=torch.contiguous_format)
-        d_states = d_output, *map(torch.zeros_like, before[1:])
+        d_states = d_output, *map(torch.zeros_like, previous[1:])
         with internals.untracked():
             for d_part, d_final in zip(d_states, grads[1:], strict=True):
                 d_part.index_add_(0, torch.from_numpy(ctx.layout.last), d_final[0])
-            d = cells.BACKWARD[ctx.mode](d_states, ctx.layout.sizes, before, weights, saved)
+            d = cells.BACKWARD[ctx.mode](d_states, ctx.layout.sizes, previous, weights, saved)
         is_shared = d.hidden_gates is d.input_gates
         d_biases: Gradients = None, None
         if needed[3] or needed[4]:
@@ -74,7 +80,7 @@ class _Layer(torch.autograd.Function):
         d_products = (
             d_input.mm(weights.input) if needed[0] else None,
             d_input.t().mm(data) if needed[1] else None,
-            d_hidden.t().mm(before[0].to(data.dtype)) if needed[2] else None,
+            d_hidden.t().mm(previous[0].to(data.dtype)) if needed[2] else None,
         )
         return None, None, *d_products, *d_biases, d.projection, *(g[None] for g in d.initial)
 

@@ -1,13 +1,15 @@
 """Calls torch's own recurrent operators, with one form of state and weights for all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 State = tuple[Tensor, ...]
 """`(h, c)` of an LSTM, and `(h,)` of the others. Each is (layers, batch, features)."""
+Result = tuple[Tensor, State]
+"""A layer's output and final state."""
 
 
 class Weights(NamedTuple):
@@ -28,10 +30,13 @@ class Weights(NamedTuple):
     def flat(self) -> list[Tensor]:
         return [weight for weight in self if weight is not None]
 
+    def to(self, dtype: torch.dtype) -> "Weights":
+        return self.from_flat([w if w.dtype == dtype else w.to(dtype) for w in self.flat()])
+
 
 def run_layer(
     mode: str, input: Tensor, state: State, weights: Weights, batch_sizes: Tensor | None = None
-) -> tuple[Tensor, State]:
+) -> Result:
     """Runs forward in time over time-major input or packed data."""
     operator = getattr(torch, mode.lower())
     hx = state if mode == "LSTM" else state[0]
@@ -44,14 +49,33 @@ def run_layer(
     return output, tuple(final)
 
 
-def with_padding_feature(mode: str, weight: Tensor) -> Tensor:
-    """The input weights for one more feature, which is 0 on real steps and 1 on padding.
+def run_layers(
+    module: nn.RNNBase, input: Tensor, state: State, layer: Callable[..., Result]
+) -> Result:
+    """Calls `layer(input, state, weights)` for each layer, with the weights of its directions."""
+    weights, directions = list(map(Weights.from_flat, module.all_weights)), 1 + module.bidirectional
+    if module.num_layers == 1:
+        return layer(input, state, weights)
+    finals = []
+    for first in range(0, len(weights), directions):
+        if first and module.training:
+            input = nn.functional.dropout(input, module.dropout)
+        own = slice(first, first + directions)
+        input, final = layer(input, tuple(part[own] for part in state), weights[own])
+        finals.append(final)
+    return input, tuple(map(torch.cat, zip(*finals, strict=True)))
+
+
+def with_padding_feature(mode: str, weights: Weights) -> Weights:
+    """The weights for one more input feature, which is 0 on real steps and 1 on padding.
 
     On padding it shuts an LSTM's input gate and opens its forget gate, so that `c` stays exactly
     as it is. The other cells are sent to a bounded state. No input can outweigh it, provided that
     the other features of the padding are zero: only the bias and a bounded `h` are left.
     """
+    weight = weights.input
     large = min(2.0**64, torch.finfo(weight.dtype).max / 2)
     values = (-large, large, 0, 0) if mode == "LSTM" else (-large,)
     shape = (weight.shape[0] // len(values), 1)
-    return torch.cat([weight, torch.cat([weight.new_full(shape, each) for each in values])], 1)
+    column = torch.cat([weight.new_full(shape, each) for each in values])
+    return weights._replace(input=torch.cat([weight, column], 1))
