@@ -190,13 +190,34 @@ def test_a_gradient_penalty_works_under_autocast(kind, call, has_bfloat16):
     assert_same(penalty_gradients(call, ours, True), expected, 0.05)
 
 
+LARGE = [15, 14, 6] * 100  # Enough rows in a step for NumPy's tanh.
+
+
+@each_kind
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e3])
+def test_a_large_batch_is_as_precise_as_torchs_at_any_scale(kind, dtype, tolerance, scale):
+    ours, theirs = twins(kind, bias=False, dtype=dtype)
+    x = padded_for(ours, LARGE) * scale
+    with torch.no_grad():
+        got, expected = by_packing(ours, x, LARGE)[0], by_torch(theirs, x, LARGE)[0]
+    assert (got - expected).abs().max() < tolerance * max(scale, 1) * expected.abs().max()
+
+
 @pytest.mark.parametrize("kind", ["GRU", "tanh", "projected"])
 def test_a_graph_recorded_from_real_tensors_has_every_operation(kind):
     ours, theirs = twins(kind)
     with torch.no_grad():
-        graph = make_fx(lambda x: by_lengths(ours, x, RAGGED))(padded_for(ours, RAGGED))
-        x = padded_for(ours, RAGGED)
-        torch.testing.assert_close(graph(x), by_torch(theirs, x, RAGGED))
+        graph = make_fx(lambda x: by_lengths(ours, x, LARGE))(padded_for(ours, LARGE))
+        x = padded_for(ours, LARGE)
+        torch.testing.assert_close(graph(x), by_torch(theirs, x, LARGE))
+
+
+@each_kind
+def test_a_large_batch_has_torchs_gradients(kind):
+    ours, theirs = twins(kind)
+    x = padded_for(ours, LARGE)
+    assert_same(results(by_packing, ours, x, LARGE), results(by_torch, theirs, x, LARGE))
 
 
 def test_changing_what_one_batch_returned_leaves_the_next_with_the_same_lengths_alone():

@@ -59,7 +59,8 @@ def _addmm_(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 
 def _tanh(x: Tensor, out: Tensor) -> Tensor:
     """Uses NumPy's, because torch's comes from MKL, and takes six times as long on AMD's CPUs."""
-    if type(x) is not Tensor or internals.count_dispatch_modes():  # They must see each operation.
+    # A tensor subclass or a dispatch mode must see each operation.
+    if x.numel() < 1024 or type(x) is not Tensor or internals.count_dispatch_modes():
         return torch.tanh(x, out=out)
     np.tanh(x.numpy(), out.numpy())
     return out

@@ -16,20 +16,20 @@ from stoker.rnn import fused, internals, stepping
 from stoker.rnn.layout import Layout, gather
 from stoker.rnn.torch_ops import Result, State, Weights, run_layers
 
-# Up to so many steps, torch's own loop has finished before our set-up has paid for itself.
-_FEW_STEPS_TRAINING, _FEW_STEPS_INFERENCE = 4, 6
 # A step with fewer multiplications loses more by converting to bfloat16 than it gains.
-_LEAST_WORK_FOR_BFLOAT16 = 3e6
+_LEAST_WORK_FOR_BFLOAT16 = 2e6
 _HAS_ONEDNN: bool = mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def is_faster(data: Tensor, steps: int) -> bool:
-    """Whether the functions here can run this input, and faster than torch's packed path."""
-    if not data.is_cpu or not data.is_floating_point() or not internals.can_run_cpu_path():
-        return False
-    few = _FEW_STEPS_TRAINING if torch.is_grad_enabled() else _FEW_STEPS_INFERENCE
+def can_run(data: Tensor) -> bool:
+    return data.is_cpu and data.is_floating_point() and internals.can_run_cpu_path()
+
+
+def is_faster(layout: Layout) -> bool:
+    """Whether `run_packed` beats torch's packed path, which has less to set up."""
+    few_steps = 4 if torch.is_grad_enabled() or layout.rows > 256 else 12
     # Under autocast, torch's path fails for equal lengths on a CPU that lacks bfloat16.
-    return steps > few or torch.is_autocast_enabled("cpu")
+    return layout.steps > few_steps or torch.is_autocast_enabled("cpu")
 
 
 def has_fused_lstm(module: RNNBase, data: Tensor) -> bool:
@@ -42,12 +42,13 @@ def run_padded(module: RNNBase, input: Tensor, lengths: list[int], state: State)
     """Runs a single LSTM layer on a time-major batch, or returns None if packing would pay."""
     steps, batch, _ = input.shape
     rows, is_single = sum(lengths), module.num_layers == 1 and not module.bidirectional
-    if not is_single or not has_fused_lstm(module, input) or not is_faster(input, steps):
+    if steps < 5 or not (is_single and has_fused_lstm(module, input) and can_run(input)):
         return None
     weights, dtype = Weights.from_flat(module.all_weights[0]), _matmul_dtype(input)
-    row, call, _ = _costs(weights, dtype)
+    row, call, *_ = _costs(weights, dtype)
     is_dense = rows == steps * batch and dtype == torch.float32
-    if 0 in lengths or is_dense or row * (steps * batch - 1.15 * rows) > 2 * call:
+    cost_of_packing = 2 * call + (0.1 + 0.15 * row) * rows
+    if 0 in lengths or is_dense or row * (steps * batch - rows) > cost_of_packing:
         return None
     run = partial(fused.run_padded, input, np.array(lengths), weights=weights.to(dtype))
     return _with_casts(module, input, state, run)
@@ -97,27 +98,30 @@ def _with_casts(module: RNNBase, data: Tensor, state: State, run: Callable[..., 
     return output.to(dtypes[0]), tuple(map(Tensor.to, final, dtypes))
 
 
-def _costs(weights: Weights, dtype: torch.dtype) -> tuple[float, float, float]:
-    """Rough microseconds on one core: of a fused row, a fused call, and a row when stepping."""
+def _costs(weights: Weights, dtype: torch.dtype) -> tuple[float, float, float, float]:
+    """Rough microseconds of a forward pass: a fused row and call, and a stepped row and step."""
     count = weights.input.numel() + weights.hidden.numel()
-    row, call = 2e-5 * count + 1e-3 * weights.hidden.shape[0], 400 + 1.5e-3 * count
-    return (0.55 * row, 1.3 * call, row) if dtype == torch.bfloat16 else (row, call, 1.15 * row)
+    row, step = 2e-5 * count + 1e-3 * weights.hidden.shape[0], 15 + 5e-5 * count
+    call = (250 + 7e-4 * count) * (1 if torch.is_grad_enabled() else 2)
+    if dtype == torch.bfloat16:
+        return 0.55 * row, 2.5 * call, 1.1 * row, step
+    return row, call, 1.15 * row, step
 
 
 def plan_segments(layout: Layout, weights: Weights, dtype: torch.dtype) -> list[int] | None:
     """The steps at which the fused calls end, or None if stepping would be faster.
 
-    A call ends where its padding has come to cost more than another call. That is at a multiple of
-    8 steps, because oneDNN compiles code for each new shape.
+    A call ends once its padding has cost as much as another call, or half its sequences have
+    ended. It ends at a multiple of 8 steps, because oneDNN compiles code for each new shape.
     """
-    row, call, stepped_row = _costs(weights, dtype)
-    ends, batch, padding, total = [], layout.batch, 0.0, call / 3
-    for start in range(0, layout.steps, 8):
-        left, idle = layout.steps - start, row * (batch - layout.sizes[start])
+    row, call, stepped_row, step = _costs(weights, dtype)
+    ends, batch, padding, total = [], layout.batch, 0.0, 8 * step
+    for start, alive in zip(range(0, layout.steps, 8), layout.sizes[::8], strict=True):
+        left, idle = layout.steps - start, row * (batch - alive)
         padding += idle * min(8, left)
-        if min(padding, idle * left) > call:
+        if idle * left > call and (padding > call or 2 * alive <= batch):
             ends.append(start)
-            batch, padding, total = layout.sizes[start], 0, total + call
+            batch, padding, total = alive, 0, total + call
         total += row * batch * min(8, left)
-    is_faster = total < stepped_row * layout.rows + call / 25 * layout.steps
+    is_faster = total < stepped_row * layout.rows + step * layout.steps
     return [*ends, layout.steps] if is_faster else None

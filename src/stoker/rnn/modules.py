@@ -155,7 +155,7 @@ class _Recurrent(nn.RNNBase):
         """Runs over packed data. The states are in its order."""
         is_float32 = data.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         is_dense = layout.has_equal_lengths and is_float32 and cpu.has_fused_lstm(self, data)
-        if not is_dense and cpu.is_faster(data, layout.steps):
+        if not is_dense and cpu.can_run(data) and cpu.is_faster(layout):
             return cpu.run_packed(self, data, layout, state)
         operator = getattr(torch, self.mode.lower())
         hx, weights = state if self.mode == "LSTM" else state[0], internals.flat_weights(self)
