@@ -10,7 +10,7 @@ from stoker.rnn.layout import Layout, gather
 from stoker.rnn.torch_ops import Result, State, Weights, run_layer
 
 Gradients = tuple[Tensor | None, ...]
-_BLOCK_ELEMENTS = 2**20  # Of the gates, in inference.
+_BLOCK_ELEMENTS = 2**22  # The most gate values that inference holds at once.
 
 
 def run(mode: str, data: Tensor, layout: Layout, state: State, weights: Weights) -> Result:
@@ -19,7 +19,7 @@ def run(mode: str, data: Tensor, layout: Layout, state: State, weights: Weights)
     if torch.is_grad_enabled() and any(t.requires_grad for t in (*weights.flat(), data, *state)):
         output, *final = _Layer.apply(mode, layout, data, *weights, *state)  # type: ignore[no-untyped-call]
         return output, tuple(final)
-    # With nothing to keep for a backward pass, a few steps at a time stay in the CPU's cache.
+    # With nothing to keep for a backward pass, a block of steps at a time needs less memory.
     steps = max(8, _BLOCK_ELEMENTS // (layout.batch * weights.hidden.shape[0]))
     blocks, carried, row = [], [part[0] for part in state], 0
     with internals.untracked():
