@@ -8,8 +8,8 @@ from collections import defaultdict
 
 import torch
 
-from benchmarks.measure import ratio
-from benchmarks.sequences import KINDS, Case, times_of
+from benchmarks.measure import cpu_seconds, ratio
+from benchmarks.sequences import KINDS, Case, contender, times_of
 
 AXES = {
     "kind": KINDS,
@@ -32,7 +32,12 @@ def measure_cell(kind, precision, mode, units, lengths, steps, *, batch, rounds)
     peers = list(LIMITS) if case.training else ["packed"]
     # A large cell takes seconds a round, and varies less.
     rounds = max(1, rounds // 5, min(rounds, rounds * 2000 // (units * steps)))
-    times = times_of(kind, case, rounds, [*CALLS, *peers])
+    if case.training and units * steps > 10_000:
+        # torch's packed path is quadratic, and would take most of the time, so run it once.
+        times = times_of(kind, case, rounds, [*CALLS, "dense"])
+        times["packed"] = [1e6 * cpu_seconds(contender("packed", kind, case), 1)] * rounds
+    else:
+        times = times_of(kind, case, rounds, [*CALLS, *peers])
     ratios = {(peer, call): ratio(times[call], times[peer]) for peer in peers for call in CALLS}
     return statistics.median(times["Stoker"]) / 1000, ratios
 
