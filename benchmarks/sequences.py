@@ -12,7 +12,7 @@ from torch.nn.utils import rnn as torch_rnn
 from benchmarks.measure import race, ratio
 from stoker import rnn
 
-INPUTS, HIDDEN = 64, 128
+INPUTS = 64
 KINDS = ("LSTM", "GRU")
 WAYS = ("Stoker", "packed", "dense")
 
@@ -22,28 +22,38 @@ class Case:
     batch: int
     steps: int
     lengths: str = "uniform"
-    layers: int = 1  # Two are also bidirectional.
+    units: int = 128
     training: bool = True
+    autocast: bool = False
+    layers: int = 1  # Two are also bidirectional.
     threads: int = 1
 
     def draw(self, generator):
         """A new batch each time, as in training: oneDNN is faster on shapes that it has met."""
-        most = {"uniform": self.steps, "equal": 1, "one long": 10}[self.lengths]
-        lengths = torch.randint(1, most + 1, (self.batch,), generator=generator)
-        lengths[slice(None) if self.lengths == "equal" else self.batch // 2] = self.steps
+        least, most = {
+            "uniform": (1, self.steps),
+            "similar": (self.steps - self.steps // 10, self.steps),
+            "equal": (self.steps, self.steps),
+            "one long": (1, 10),
+        }[self.lengths]
+        lengths = torch.randint(least, most + 1, (self.batch,), generator=generator)
+        lengths[self.batch // 2] = self.steps
         x = torch.randn(self.steps, self.batch, INPUTS, generator=generator)
         return x.requires_grad_(), lengths
 
 
 def contender(way, kind, case):
     torch.manual_seed(0)
-    home, functions = (rnn, rnn) if way == "Stoker" else (nn, torch_rnn)
-    module = getattr(home, kind)(INPUTS, HIDDEN, case.layers, bidirectional=case.layers > 1)
-    generator = torch.Generator().manual_seed(0)
+    home, functions = (nn, torch_rnn) if way in ("packed", "dense") else (rnn, rnn)
+    module = getattr(home, kind)(INPUTS, case.units, case.layers, bidirectional=case.layers > 1)
+    # Stoker's second call gets batches of its own, or oneDNN would have met all their shapes.
+    generator = torch.Generator().manual_seed(int(way == "lengths="))
 
     def call(x, lengths):
         if way == "dense":
             return module(x)[0]
+        if way == "lengths=":
+            return module(x, lengths=lengths)[0]
         output, _ = module(functions.pack_padded_sequence(x, lengths, enforce_sorted=False))
         return functions.pad_packed_sequence(output)[0]
 
@@ -54,7 +64,8 @@ def contender(way, kind, case):
         @torch.set_grad_enabled(case.training)
         def job():
             for batch in batches:
-                output = call(*batch)
+                with torch.autocast("cpu", enabled=case.autocast):
+                    output = call(*batch)
                 if case.training:
                     output.sum().backward()
             return output
@@ -64,14 +75,14 @@ def contender(way, kind, case):
     return set_up
 
 
-def times_of(kind, case, rounds):
-    iterations = max(1, min(20, 2000 // (case.batch * case.steps)))
+def times_of(kind, case, rounds, ways=WAYS):
+    iterations = max(1, min(20, 256_000 // (case.batch * case.steps * case.units)))
     # CPU time would count a second thread's waiting as work.
     clock = time.process_time if case.threads == 1 else time.perf_counter
     threads = torch.get_num_threads()
     torch.set_num_threads(case.threads)
     try:
-        return race({way: (contender(way, kind, case), iterations) for way in WAYS}, rounds, clock)
+        return race({way: (contender(way, kind, case), iterations) for way in ways}, rounds, clock)
     finally:
         torch.set_num_threads(threads)
 

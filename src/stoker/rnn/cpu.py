@@ -1,90 +1,127 @@
-"""Runs a module's layers over packed data on a CPU, each by the fastest method for its shape."""
+"""Runs a module's layers on a CPU, each in the way that its shapes and dtypes favour.
 
+No choice depends on a timing, so a run gives the same results every time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.backends import mkldnn
 from torch.nn import RNNBase
-from torch.nn.functional import dropout
 
-from stoker.rnn import segments, stepping
-from stoker.rnn.kernels import State, Weights
-from stoker.rnn.layout import Layout
+from stoker.rnn import fused, internals, stepping
+from stoker.rnn.layout import Layout, gather
+from stoker.rnn.torch_ops import Result, State, Weights, run_layers
 
-# Up to so many steps, torch's own loop is done before ours has made up for its setting up.
-_FEW_STEPS_TRAINING, _FEW_STEPS_INFERENCE = 4, 12
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+# A step with fewer multiplications loses more by converting to bfloat16 than it gains.
+_LEAST_WORK_FOR_BFLOAT16 = 2e6
+_HAS_ONEDNN: bool = mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def is_better(data: Tensor, layout: Layout) -> bool:
-    """Whether `run` can do this work, and sooner than torch's own packed path."""
-    # In-place steps have no forward-mode derivative.
-    if not data.is_cpu or not data.is_floating_point() or forward_ad._current_level >= 0:
-        return False
-    few = _FEW_STEPS_TRAINING if torch.is_grad_enabled() else _FEW_STEPS_INFERENCE
+def can_run(data: Tensor) -> bool:
+    return data.is_cpu and data.is_floating_point() and internals.can_run_cpu_path()
+
+
+def is_faster(layout: Layout) -> bool:
+    """Whether `run_packed` beats torch's packed path, which has less to set up."""
+    few_steps = 4 if torch.is_grad_enabled() or layout.rows > 256 else 12
     # Under autocast, torch's path fails for equal lengths on a CPU that lacks bfloat16.
-    return layout.steps > few or torch.is_autocast_enabled("cpu")
+    return layout.steps > few_steps or torch.is_autocast_enabled("cpu")
 
 
-def has_fused_kernel(module: RNNBase, data: Tensor) -> bool:
-    """Whether a dense call goes to oneDNN, in float32."""
-    return bool(
-        module.mode == "LSTM"
-        and not module.proj_size
-        and data.is_cpu
-        and data.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and _HAS_ONEDNN
-        and torch.backends.mkldnn.enabled
-    )
+def has_fused_lstm(module: RNNBase, data: Tensor) -> bool:
+    """Whether oneDNN has a fused kernel for this module."""
+    is_plain_lstm = module.mode == "LSTM" and not module.proj_size and data.dtype != torch.float64
+    return is_plain_lstm and data.is_cpu and _HAS_ONEDNN and bool(mkldnn.enabled)
 
 
-def run(module: RNNBase, data: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
+def run_padded(module: RNNBase, input: Tensor, lengths: list[int], state: State) -> Result | None:
+    """Runs a single LSTM layer on a time-major batch, or returns None if packing would pay."""
+    steps, batch, _ = input.shape
+    rows, is_single = sum(lengths), module.num_layers == 1 and not module.bidirectional
+    if steps < 5 or not (is_single and has_fused_lstm(module, input) and can_run(input)):
+        return None
+    weights, dtype = Weights.from_flat(module.all_weights[0]), _matmul_dtype(input)
+    row, call, *_ = _costs(weights, dtype)
+    is_dense = rows == steps * batch and dtype == torch.float32
+    cost_of_packing = 2 * call + (0.1 + 0.15 * row) * rows
+    if 0 in lengths or is_dense or row * (steps * batch - rows) > cost_of_packing:
+        return None
+    run = partial(fused.run_padded, input, np.array(lengths), weights=weights.to(dtype))
+    return _with_casts(module, input, state, run)
+
+
+def run_packed(module: RNNBase, data: Tensor, layout: Layout, state: State) -> Result:
     """The packed output and the final state. The states are in the order of the packed data."""
-    weights: list[list[Tensor]] = [list(flat) for flat in module.all_weights]
-    autocast = torch.is_autocast_enabled("cpu") and data.dtype != torch.float64
-    if not autocast and data.dtype.itemsize > 2:
-        return _stack(module, data, layout, state, weights)
-    # Few CPUs are fast in half precision, so the work is done in float32, and then rounded.
-    dtypes = _autocast_dtypes(module, state) if autocast else [data.dtype] * len(state)
+    dtype = _matmul_dtype(data)
+
+    def run_direction(data: Tensor, state: State, weights: Weights) -> Result:
+        if has_fused_lstm(module, data) and (ends := plan_segments(layout, weights, dtype)):
+            return fused.run_packed(data, layout, state, weights.to(dtype), ends)
+        is_small = layout.rows * weights.hidden.numel() < _LEAST_WORK_FOR_BFLOAT16 * layout.steps
+        matmul_dtype = state[0].dtype if is_small or module.proj_size else dtype
+        return stepping.run(module.mode, data, layout, state, weights.to(matmul_dtype))
+
+    def run_layer(data: Tensor, state: State, weights: list[Weights]) -> Result:
+        if not module.bidirectional:
+            return run_direction(data, state, weights[0])
+        states = zip(*(part.chunk(2) for part in state), strict=True)
+        output, final = run_direction(data, next(states), weights[0])
+        reverse, first = run_direction(gather(data, layout.reversed), next(states), weights[1])
+        output = torch.cat([output, gather(reverse, layout.reversed)], 1)
+        return output, tuple(map(torch.cat, zip(final, first, strict=True)))
+
+    return _with_casts(module, data, state, partial(run_layers, module, data, layer=run_layer))
+
+
+def _matmul_dtype(data: Tensor) -> torch.dtype:
+    """The dtype for matrix products. Half precision is used only where it beats float32."""
+    asked = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else data.dtype
+    is_fast = asked == torch.bfloat16 and internals.HAS_FAST_BFLOAT16 and mkldnn.enabled
+    return data.dtype if data.dtype.itemsize > 4 else torch.bfloat16 if is_fast else torch.float32
+
+
+def _with_casts(module: RNNBase, data: Tensor, state: State, run: Callable[..., Result]) -> Result:
+    """Calls `run` without autocast on a full-precision state. Casts its results as torch would."""
+    dtypes = [data.dtype] * len(state)
+    if data.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
+        low = torch.get_autocast_dtype("cpu")
+        carried = torch.promote_types(low, state[-1].dtype)  # Of a sum with the previous state.
+        dtypes = [low if module.proj_size or "RNN" in module.mode else carried, carried]
+    elif data.dtype.itemsize > 2:
+        return run(state=state)
     with torch.autocast("cpu", enabled=False):
-        weights = [[weight.float() for weight in flat] for flat in weights]
-        state = tuple(part.float() for part in state)
-        output, final = _stack(module, data.float(), layout, state, weights)
+        output, final = run(state=tuple(part.float() for part in state))
     return output.to(dtypes[0]), tuple(map(Tensor.to, final, dtypes))
 
 
-def _autocast_dtypes(module: RNNBase, state: State) -> list[torch.dtype]:
-    """What torch's packed path returns: products are low, and a carried state promotes them."""
-    low = torch.get_autocast_dtype("cpu")
-    carried = torch.promote_types(low, state[-1].dtype)
-    if module.mode == "LSTM":
-        return [low if module.proj_size else carried, carried]
-    return [carried if module.mode == "GRU" else low]
+def _costs(weights: Weights, dtype: torch.dtype) -> tuple[float, float, float, float]:
+    """Rough microseconds of a forward pass: a fused row and call, and a stepped row and step."""
+    count = weights.input.numel() + weights.hidden.numel()
+    row, step = 2e-5 * count + 1e-3 * weights.hidden.shape[0], 15 + 5e-5 * count
+    call = (250 + 7e-4 * count) * (1 if torch.is_grad_enabled() else 2)
+    if dtype == torch.bfloat16:
+        return 0.55 * row, 2.5 * call, 1.1 * row, step
+    return row, call, 1.15 * row, step
 
 
-def _stack(
-    module: RNNBase, data: Tensor, layout: Layout, state: State, weights: list[list[Tensor]]
-) -> tuple[Tensor, State]:
-    initials = zip(*(part.unbind() for part in state), strict=True)
-    parts = zip(initials, map(Weights.of, weights), strict=True)
-    finals = []
-    for layer in range(module.num_layers):
-        if layer and module.training:
-            data = dropout(data, module.dropout)  # On packed rows, so the mask is torch's too.
-        output, final = _layer(module, data, layout, *next(parts))
-        finals.append(final)
-        if module.bidirectional:
-            mirrored = data.index_select(0, layout.mirrored)
-            mirrored, final = _layer(module, mirrored, layout, *next(parts))
-            finals.append(final)
-            output = torch.cat([output, mirrored.index_select(0, layout.mirrored)], 1)
-        data = output
-    return data, tuple(torch.stack(part) for part in zip(*finals, strict=True))
+def plan_segments(layout: Layout, weights: Weights, dtype: torch.dtype) -> list[int] | None:
+    """The steps at which the fused calls end, or None if stepping would be faster.
 
-
-def _layer(
-    module: RNNBase, data: Tensor, layout: Layout, state: State, weights: Weights
-) -> tuple[Tensor, State]:
-    if has_fused_kernel(module, data) and (bounds := segments.plan(layout, weights)):
-        return segments.run(data, layout, state, weights, bounds)
-    return stepping.run(module.mode, data, layout, state, weights)
+    A call ends once its padding has cost as much as another call, or half its sequences have
+    ended. It ends at a multiple of 8 steps, because oneDNN compiles code for each new shape.
+    """
+    row, call, stepped_row, step = _costs(weights, dtype)
+    ends, batch, padding, total = [], layout.batch, 0.0, 8 * step
+    for start, alive in zip(range(0, layout.steps, 8), layout.sizes[::8], strict=True):
+        left, idle = layout.steps - start, row * (batch - alive)
+        padding += idle * min(8, left)
+        if idle * left > call and (padding > call or 2 * alive <= batch):
+            ends.append(start)
+            batch, padding, total = alive, 0, total + call
+        total += row * batch * min(8, left)
+    is_faster = total < stepped_row * layout.rows + step * layout.steps
+    return [*ends, layout.steps] if is_faster else None
