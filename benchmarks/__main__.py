@@ -15,6 +15,7 @@ from benchmarks import (
     ranks,
     resume_peers,
     saving,
+    sequence_grid,
     sequences,
     sinks,
     solvers,
@@ -84,6 +85,7 @@ WORK = {
     "sequences": sequences.speed,
     "sequence-variants": sequences.variants,
     "sequence-growth": sequences.growth,
+    "sequence-grid": sequence_grid.run,
     "sinks": sinks.run,
     "solvers": solvers.run,
 }

@@ -111,11 +111,12 @@ def test_no_other_file_reaches_a_private_name_by_a_string():
     found = {
         path.relative_to(source).as_posix()
         for path in source.rglob("*.py")
-        if by_string.search(path.read_text()) and path.parent.name not in ("rnn", "solvers")
+        if by_string.search(path.read_text()) and path.parent.name != "solvers"
     }
     # A named tuple's `_make` and `_fields` are public.
     assert found == {"torch_internals.py", "data/workers.py", "distributed/fsdp.py"} | {
         "checkpointing/inventory/walker.py",
         "data/padding.py",
+        "rnn/internals.py",
         "supervised/batches.py",
     }
