@@ -55,7 +55,10 @@ class ModuleParts(NamedTuple):
 
 
 def module_parts(module: Module) -> ModuleParts:
-    """What makes a lazy layer's weights is left out, since its first call removes that."""
+    """What makes a lazy layer's weights is left out, since its first call removes that.
+
+    So is what `fully_shard` keeps, under names that differ in each process.
+    """
     unsaved = module._non_persistent_buffers_set
     tensors = [*module._parameters.items(), *module._buffers.items()]
     hooks = {
@@ -67,7 +70,11 @@ def module_parts(module: Module) -> ModuleParts:
         {name: value for name, value in tensors if name not in unsaved and value is not None},
         {name: value for name, value in module._buffers.items() if name in unsaved},
         {name: each for name, each in hooks.items() if each},
-        {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE},
+        {
+            name: value
+            for name, value in vars(module).items()
+            if name not in _OF_EVERY_MODULE and not name.startswith("__")
+        },
     )
 
 

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 from tqdm import tqdm
 
 from stoker import Events, Extension, load_checkpoint
-from stoker.checkpointing.inventory import walker
+from stoker.checkpointing.inventory import kinds, walker
 from stoker.extensions import Evaluate, KeepBest, Schedule
 
 EACH = Events.ITERATION_COMPLETED
@@ -289,7 +289,7 @@ class Large(Dataset):
 
 @pytest.mark.parametrize("kind", ["list", "tensor"])
 def test_a_large_value_on_the_data_is_saved_only_if_it_is_named(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(walker, "MOST_BYTES", 10**6)
+    monkeypatch.setattr(kinds, "MOST_BYTES", 10**6)
 
     def setup(s, is_named=False):
         labels = [0.0] * 10_001 if kind == "list" else torch.zeros(300_000)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
@@ -77,11 +78,11 @@ class Changes:
                 lines.append(f"now {verb}: {', '.join(names[:2])}{more}")
         return lines
 
-    def keep_saved_settings(self, warns: bool) -> None:
+    def keep_saved_settings(self) -> None:
         """Without `allow_changes`, optimizers and schedulers are restored whole."""
         for match in self._matches.found:
             self._objects.settings[id(match.adapter.holder)] = match.extras.get("settings", {})
-        for match, changed in self.settings if warns else ():
+        for match, changed in self.settings:
             warn(
                 f"the script starts {match.adapter.label} with {_listed(changed, 1)}, but this run "
                 f"began with {_listed(changed, 0)}. It goes on as it was saved. To apply the "
@@ -197,7 +198,7 @@ class Edits:
 
 
 def _fingerprint(parameter: Tensor) -> tuple[int, int]:
-    if type(parameter).__name__ == "UninitializedParameter" or is_sharded(parameter):
+    if is_lazy(parameter) or is_sharded(parameter):
         return 0, 0
     return tensor_version(parameter), sampled_checksum(parameter)
 

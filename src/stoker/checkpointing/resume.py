@@ -1,21 +1,20 @@
 """Resumes a saved run: loads its objects before STARTED, and the rest after that event."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from stoker.checkpointing import legacy, notices, objects, rank_state, run_files, sharded
 from stoker.checkpointing.adapters import Loading
-from stoker.checkpointing.changes import Changes
 from stoker.checkpointing.data_restore import data_change, has_other_samples, restore_data_position
 from stoker.checkpointing.data_state import snapshots_in
 from stoker.checkpointing.discovery import plain_handlers, start_may_modify
 from stoker.checkpointing.files import read_part
-from stoker.checkpointing.inventory.findings import Finding, summary
+from stoker.checkpointing.inventory.findings import Finding
 from stoker.checkpointing.inventory.run_inventory import Walks
+from stoker.checkpointing.overrides import Overrides
 from stoker.checkpointing.progress import Status, room_left
 from stoker.checkpointing.run_state import RunState
-from stoker.checkpointing.serialization import copied, decode
+from stoker.checkpointing.serialization import copied
 from stoker.checkpointing.settings import AllowChanges, config_changes
 from stoker.checkpointing.source import Source
 from stoker.distributed import ddp
@@ -42,23 +41,15 @@ class Resume:
         self.is_past_limit = self.has_new_data = False
         self.lost: list[Finding] = []
         """What the run had changed and this resume has not restored."""
-        self._changes: list[str] = []  # What the script has changed, and may.
-        self._differences: list[str] = []  # What it has changed without `allow_changes`.
-        self._other_data: list[str] = []  # How its data differs.
-        self._has_other_size = False  # Some part of the data has, so saved values may not fit it.
-        self._own_paths: set[str] = set()  # Of the values that come from the script or its user.
+        self._overrides = Overrides(run.script, bool(self._allowed))
         self._saved: dict[str, Any] = {}  # This rank's file.
         self._is_own_file = True
         self.status: Status = "running"
-        self._after_load: list[
-            Callable[[], object]
-        ] = []  # The script's changes and the user's edits.
-        self._own_values: list[dict[str, Any]] = [{}, {}]  # The same, on the run and on the data.
 
     def load(self, engine: Engine, walks: Walks) -> bool:
         """False if the run has no more to do. No file is changed unless all of it fits."""
         source, coordinator = self._source, self._run.coordinator
-        self._changes = self._adopt_record(engine)
+        self._overrides.changes += self._adopt_record(engine)
         state, manifest = engine.state, source.newest.manifest
         limit, reached = state.max_epochs or 0, manifest["epoch"]
         if state.max_iters is not None:
@@ -80,7 +71,9 @@ class Resume:
             coordinator.run_on_all("a resume", lambda: self._load_all(engine, walks))
         if self._may_go_on_after_stop(engine):
             self._was_stopped, self.status = False, "completed"
-            self._changes.append("the run had stopped early, which its settings no longer ask for")
+            self._overrides.changes.append(
+                "the run had stopped early, which its settings no longer ask for"
+            )
             if source.before_ending.path != self.path and not self._is_in_memory:
                 self._open(source.before_ending)
                 coordinator.run_on_all("a resume", lambda: self._load_all(engine, None))
@@ -90,7 +83,7 @@ class Resume:
         self._tell(engine, goes_on)
         if engine.files.is_writer and not self._is_in_memory:
             self._restore_files(engine, goes_on)
-        engine.run_record.changes = self._changes
+        engine.run_record.changes = self._overrides.changes
         self._rng_state = global_rng_state()
         return goes_on
 
@@ -100,8 +93,8 @@ class Resume:
         run.progress.load_position(engine, loop)
         data_state = run.data_position.data_state(engine.state.dataloader)
         if self._is_in_memory:  # The data is as the run left it, with the script's edits since.
-            self._own_values[1] = data_state.snapshot()["values"]
-        elif engine.state.dataloader is not run.given_data:
+            self._overrides.on_data = data_state.snapshot()["values"]
+        if self._is_in_memory or engine.state.dataloader is not run.given_data:
             data_state.prepare(snapshots_in(saved["data"]))
         change = data_change(engine, run.given_data, saved["data"], loop["epoch_length"])
         if self._is_in_memory and not loop["in_epoch"] and not self.has_new_data:
@@ -118,14 +111,14 @@ class Resume:
             run.progress.load_position(engine, loop, is_same_data=False)
         self._has_same_data = not change and not is_next_phase
         if not is_next_phase:
-            is_told = bool(change or self._other_data)
+            is_told = bool(change or self._overrides.other_data)
             if is_told and not (self._allowed and self._ranks == run.coordinator.size):
-                notices.warn_of_other_data(change, self._other_data)
+                notices.warn_of_other_data(change, self._overrides.other_data)
             elif change and engine.files.is_writer:
-                self._changes.append(change)
+                self._overrides.changes.append(change)
                 notices.say_changes([change], goes_on=True)
             restore_data_position(engine, run.data_position, saved["data"], change, is_told)
-            self._inventory.data.apply(self._inventory.walk_data(engine), self._own_values[1])
+            self._overrides.apply_to_data(engine)
         if engine.state.epoch_length is None and not loop["in_epoch"]:
             engine.loop.fetcher.close()  # Or the ended pass would be measured.
         if not self._is_in_memory:
@@ -156,9 +149,9 @@ class Resume:
         """Compare all that the run had changed with what there is now."""
         saved = self._saved.get("inventory")
         if saved and not self._is_in_memory and self._ranks == self._run.coordinator.size:
-            with_data = self._has_same_data and not self._other_data
+            with_data = self._has_same_data and not self._overrides.other_data
             lost = self._inventory.lost(walks, saved, with_data)
-            self.lost = [finding for finding in lost if finding.path not in self._own_paths]
+            self.lost = [finding for finding in lost if finding.path not in self._overrides.paths]
             notices.warn_of_lost(self.lost)
 
     def _adopt_record(self, engine: Engine) -> list[str]:
@@ -180,9 +173,7 @@ class Resume:
         self._is_own_file = self._ranks == coordinator.size or coordinator.rank == 0
         name = checkpoints.rank_file(coordinator.rank if self._is_own_file else 0)
         self._saved = read_part(self.path / name, is_mapped=True)
-        self._saved["data"] = copied(
-            self._saved["data"]
-        )  # The record of the pass outlives the file.
+        self._saved["data"] = copied(self._saved["data"])  # It outlives the file.
 
     def _room(self, engine: Engine) -> int:
         self._run.progress.load_position(engine, self._saved["loop"])
@@ -212,50 +203,28 @@ class Resume:
         self._for_all, self._saved = sharded.put_back(parts, self.path, run.objects.parameters())
         self._matches = run.objects.match(engine, self._for_all, self._saved)
         if walks is not None:
-            self._find_changes(engine, walks)
+            self._find_overrides(engine, walks)
         snapshots = snapshots_in(self._saved["data"])
-        for snapshot in snapshots if self._has_other_size else ():
+        for snapshot in snapshots if self._overrides.has_other_size else ():
             snapshot["values"] = {}  # They were made for other data.
         self._load_objects(engine, is_again=False)
 
-    def _find_changes(self, engine: Engine, walks: Walks) -> None:
-        """Before anything is loaded: what the script has changed, and what its user has edited."""
-        run, saved, allowed = self._run, self._saved, bool(self._allowed)
-        changes = Changes(run.objects, run.script.settings, self._matches)
-        edits = run.script.edits
-        self._may_regroup = allowed or bool(changes.trainable or (edits and edits.has_new_groups()))
-        self._own_values = self._inventory.edits(walks)
+    def _find_overrides(self, engine: Engine, walks: Walks) -> None:
+        saved, overrides = self._saved, self._overrides
         if not self._is_earlier:
-            self._changes += changes.descriptions(with_settings=allowed)
-            self._after_load.append(changes.apply_trainable)
-            if allowed:
-                self._after_load.append(lambda: changes.apply_settings(engine))
-            else:
-                changes.keep_saved_settings(warns=True)
-            self._changes += notices.gained_and_lost(self._matches, warns=not allowed)
-        if edits:
-            self._after_load.append(edits.found())
-        if "inventory" in saved and not self._is_earlier and self._is_own_file:
-            found = self._inventory.changes_by_script(saved["inventory"])
-            lines, self._other_data = (summary(part.values()) for part in found)
-            self._has_other_size = any(each.is_resized for each in found[1].values())
-            self._changes += lines + self._other_data if allowed else []
-            self._differences += [] if allowed else lines
-            baselines = (self._inventory.run, self._inventory.data)
-            for index, part in enumerate(found if allowed else ()):
-                settings = baselines[index].save_settings(walks[index], part)
-                self._own_values[index] = settings | self._own_values[index]
-                self._own_paths.update(each.path for each in part.values())
-        self._own_paths.update(self._inventory.edited_paths(walks))
+            overrides.find_changes(engine, self._matches)
+            if "inventory" in saved and self._is_own_file:
+                overrides.find_other_values(saved["inventory"], walks)
+        overrides.find_edits(walks)
         if not saved["data"]["is_replaced"] and not self._is_earlier:
-            data_state = run.data_position.data_state(engine.state.dataloader)
+            data_state = self._run.data_position.data_state(engine.state.dataloader)
             data_state.prepare(snapshots_in(saved["data"]))
 
     def _load_objects(self, engine: Engine, is_again: bool) -> None:
         """`is_again`: undo what STARTED's handlers, or skipping through the data, have done."""
         run, saved, inventory = self._run, self._saved, self._inventory
         stage = run.script.stage if self._is_earlier else None
-        loading = Loading(run.objects.parameters, self._may_regroup, stage)
+        loading = Loading(run.objects.parameters, self._overrides.may_regroup, stage)
         walks = run.script.walk(engine)
         if is_again:
             self._matches = run.objects.match(engine, self._for_all, saved)
@@ -277,31 +246,32 @@ class Resume:
         if not is_again and not saved["data"]["is_replaced"] and not self._is_earlier:
             data_state = run.data_position.data_state(engine.state.dataloader)
             data_state.restore_values(saved["data"]["now"])
-        if self._own_values[0]:
-            inventory.run.apply(run.script.walk(engine).run, self._own_values[0])
-        for apply in self._after_load:
-            apply()
+        self._overrides.apply(engine)
 
     def _end_as_saved(self, engine: Engine) -> None:
         """For whatever the script does after a run that had finished."""
         saved = self._saved["data"]
         is_checked = "inventory" in self._saved and self._ranks == self._run.coordinator.size
-        is_checked = is_checked and not self._other_data and not self.is_past_limit
+        is_checked = is_checked and not self._overrides.other_data and not self.is_past_limit
         if is_checked and has_other_samples(engine, self._run.data_position, saved):
-            self._differences.append("the data gives other samples than it did in the run")
-        self._inventory.data.apply(self._inventory.walk_data(engine), self._own_values[1])
+            self._overrides.differences.append(
+                "the data gives other samples than it did in the run"
+            )
+        self._overrides.apply_to_data(engine)
         if self._is_own_file:
-            set_global_rng_state(decode(saved["now"]["streams"]))
+            self._run.data_position.data_state(engine.state.dataloader).set_rng_state(saved["now"])
 
     def _tell(self, engine: Engine, goes_on: bool) -> None:
-        on_data = [] if goes_on or self._allowed else self._other_data  # Or else after STARTED.
-        notices.warn_of_differences(self._differences + on_data, engine, goes_on)
+        on_data = (
+            [] if goes_on or self._allowed else self._overrides.other_data
+        )  # Or else after STARTED.
+        notices.warn_of_differences(self._overrides.differences + on_data, engine, goes_on)
         if goes_on and not self._is_in_memory:
             notices.warn_of_hardware(self._saved, self._run.objects.holders(engine))
         if engine.files.is_writer and not (goes_on and self._is_in_memory):
             say(notices.news(engine, self.path, self.status, goes_on, self._saved["machine"]))
-        if engine.files.is_writer and self._changes:
-            notices.say_changes(self._changes, goes_on)
+        if engine.files.is_writer and self._overrides.changes:
+            notices.say_changes(self._overrides.changes, goes_on)
 
     def _restore_files(self, engine: Engine, goes_on: bool) -> None:
         if self._is_branch:

@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import xxhash
@@ -164,7 +164,7 @@ def _package_of(function: Any) -> str:
             function = function.func
         elif type(function) is FunctionType and "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
-    if type(function).__name__ == "method":
+    if type(function) is MethodType:
         function = function.__func__
     return _module_of(function if type(function) is FunctionType else type(function)).split(".")[0]
 
@@ -184,3 +184,14 @@ def _is_installed(name: str) -> bool:
     folders = (sysconfig.get_path("stdlib"), *site.getsitepackages())
     is_in_folder = file.startswith(tuple(folder + os.sep for folder in folders))
     return is_in_folder or bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
+
+
+def code_digest(value: Any, ownership: Ownership) -> str:
+    """Of a function, method, class or module. Only the user's code is hashed."""
+    if type(value) is functools.partial:
+        return "a partial"
+    function = value.__func__ if type(value) is MethodType else value
+    name = getattr(value, "__name__", "")
+    if type(function) is not FunctionType or not ownership.owns(function):
+        return f"{name}#"
+    return f"the function {name}#{code_checksum(function.__code__)}"

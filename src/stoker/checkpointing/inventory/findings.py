@@ -9,9 +9,9 @@ from torch.nn import Module
 from stoker.checkpointing.inventory import digests
 from stoker.checkpointing.inventory.baseline import Baseline
 from stoker.checkpointing.inventory.entry import Entry
-from stoker.checkpointing.inventory.kinds import is_a
+from stoker.checkpointing.inventory.kinds import MOST_BYTES, MOST_ITEMS, is_a
 from stoker.checkpointing.inventory.records import Recorder
-from stoker.checkpointing.inventory.walker import MOST_BYTES, MOST_ITEMS, Walker
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.messages import printable
 
 REDO = "Make the change again in a STARTED handler, when engine.state says that it is due."

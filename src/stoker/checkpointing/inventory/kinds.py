@@ -38,6 +38,9 @@ Kind = Literal[
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MOST_ITEMS, MOST_BYTES = 10_000, 64 * 10**6
+"""A larger value is only sampled, unless it is named or on a named object or the state."""
+
 DATA_TYPES = (Dataset, Sampler, DataLoader)
 PLAIN_TYPES = (
     types.SimpleNamespace,

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import BuiltinMethodType, FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch.nn import Module
@@ -13,7 +13,8 @@ from torch.nn import Module
 from stoker.checkpointing.inventory import code, kinds
 from stoker.checkpointing.inventory.entry import DATA, SAVED, WATCHED, Entry, Rules
 from stoker.checkpointing.inventory.kinds import is_a
-from stoker.checkpointing.inventory.walker import Walker, held_by
+from stoker.checkpointing.inventory.members import caches_among, held_by
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.data.parts import parts_of
 from stoker.engine import Engine, Extension
 
@@ -219,7 +220,7 @@ class RunWalk:
             variables = {
                 name: function.__globals__.get(name) for name in code.globals_in(body)
             } | cells
-            caches = walker.caches_among(variables, code.writes_in(body))
+            caches = caches_among(walker.ownership, variables, code.writes_in(body))
             for name in caches:
                 walker.skip(entry, name, variables[name])
         else:
@@ -272,7 +273,7 @@ class RunWalk:
                     k: v for k, v in vars(base).items() if not kinds.defines(type(v), "__get__")
                 }
                 caches = (
-                    walker.caches_among(values, code.loading_code(cls, loading)[1])
+                    caches_among(walker.ownership, values, code.loading_code(cls, loading)[1])
                     if loading
                     else ()
                 )
@@ -307,8 +308,8 @@ def _variables_of(function: FunctionType) -> Iterator[Any]:
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
-    while type(function) is functools.partial or type(function).__name__ == "method":
-        function = function.func if type(function) is functools.partial else function.__func__
+    while type(function) is functools.partial or type(function) is MethodType:
+        function = function.__func__ if is_a(function, MethodType) else function.func
     return function.__globals__ if type(function) is FunctionType else {}
 
 

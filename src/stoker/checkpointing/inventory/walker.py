@@ -3,7 +3,7 @@
 import io
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,24 +11,21 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals as internals
-from stoker.checkpointing.inventory import code, digests, kinds
+from stoker.checkpointing.inventory import code, digests, kinds, members
 from stoker.checkpointing.inventory.entry import WATCHED, Entry, Origins, Rules
 from stoker.checkpointing.inventory.kinds import is_a
 from stoker.data.seeding import Seeding
 from stoker.distributed import world_size
 from stoker.engine import Engine, State
 
-MOST_ITEMS, MOST_BYTES = 10_000, 64 * 10**6
-"""Where the rules limit a value, a larger one is only sampled."""
 MOST_ENTRIES = 200_000
 BUFFER = "buffer:"
 """Marks the members of a module that are buffers, and not plain attributes."""
 
 _LONG = 64  # A longer container has one digest.
 _MOST_INNER = 50_000  # Up to this many objects in one are restored in place.
-_MOST_BYTES_IN_ALL = 4 * MOST_BYTES
-_SEARCH_DEPTH, _SEARCH_ITEMS, _SEARCH_OBJECTS = 6, 32, 300
-_OF_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "worker_init_fn")
+_MOST_BYTES_IN_ALL = 4 * kinds.MOST_BYTES
+_SEARCH_DEPTH = 6
 _OF_ENGINE = {*vars(State()), "event_to_attr"} - {"seed"}
 
 
@@ -109,7 +106,7 @@ class Walker:
             return
         if is_shared and (target := self.seen.setdefault(id(value), entry.key)) != entry.key:
             if target and kind == "code":  # It is the same whichever name the walk meets first.
-                entry.kind, entry.digest = kind, self._code_digest(entry)
+                entry.kind, entry.digest = kind, code.code_digest(value, self.ownership)
             elif target:
                 entry.kind, entry.target = "alias", target
                 entry.digest = f"{target.rpartition('|')[2]}#{target}"
@@ -125,7 +122,7 @@ class Walker:
                 entry.rules = entry.rules._replace(is_saved=True)
         elif kind == "code":
             self.code.append(entry)
-            entry.digest = self._code_digest(entry)
+            entry.digest = code.code_digest(value, self.ownership)
         elif kind == "object":
             self._visit_object(entry)
         elif kind == "bulk" or kinds.length_of(value) > _LONG:
@@ -140,7 +137,7 @@ class Walker:
         size = entry.size = digests.bytes_in(value)
         if size > digests.SAMPLE_VALUES and self._repeat(entry):
             return
-        is_sampled = rules.is_limited and size > min(most_bytes, MOST_BYTES, self._bytes_left)
+        is_sampled = rules.is_limited and size > min(most_bytes, kinds.MOST_BYTES, self._bytes_left)
         entry.digest = digests.tensor_digest(value, is_sampled)
         if is_sampled:
             entry.identity = digests.identity_of(value)
@@ -178,10 +175,10 @@ class Walker:
         container, rules = entry.value, entry.rules
         if self._repeat(entry):
             return
-        most_bytes = min(MOST_BYTES, self._bytes_left) if rules.is_limited else math.inf
+        most_bytes = min(kinds.MOST_BYTES, self._bytes_left) if rules.is_limited else math.inf
         contents = None
         try:
-            if kinds.length_of(container) <= MOST_ITEMS or not rules.is_limited:
+            if kinds.length_of(container) <= kinds.MOST_ITEMS or not rules.is_limited:
                 contents = digests.contents_of(container, self._names, self._is_plain, most_bytes)
         except digests.NotBulk:
             if entry.kind != "bulk":
@@ -256,7 +253,7 @@ class Walker:
         elif issubclass(cls, State):
             self._add_attributes(entry, self._state_attributes(entry), is_users=True)
         elif is_users or is_data or issubclass(cls, kinds.PLAIN_TYPES):
-            attributes = self._own_attributes(value, is_users)
+            attributes = members.own_attributes(self.ownership, value, is_users)
             if not is_users and kinds.defines(cls, "close"):  # A progress bar around the loader.
                 attributes = {k: v for k, v in attributes.items() if is_a(v, kinds.DATA_TYPES)}
             self._add_attributes(entry, attributes, is_users)
@@ -272,22 +269,6 @@ class Walker:
         kept = () if entry.parent is None and entry.key == "|engine.state" else ("metrics",)
         return {k: v for k, v in vars(entry.value).items() if k not in _OF_ENGINE or k in kept}
 
-    def _own_attributes(self, value: object, is_users: bool) -> dict[str, Any]:
-        """Without those that a library's base class keeps for itself."""
-        attributes, cls = kinds.attributes_of(value), type(value)
-        is_loader = issubclass(cls, DataLoader)
-        if not is_users and not is_loader:
-            return attributes
-        theirs: set[str] = set()
-        for base in cls.__mro__:
-            is_open = issubclass(base, kinds.DATA_TYPES + kinds.PLAIN_TYPES) and not is_loader
-            if not is_open and not self.ownership.owns(base):
-                theirs |= code.attributes_set_by(base)
-        wanted = (*_OF_LOADER, "batch_size", "drop_last", "seeding") if is_loader else ()
-        first = {name: attributes[name] for name in wanted if name in attributes}
-        rest = (name for name in attributes if is_users and name not in theirs)
-        return first | {name: attributes[name] for name in rest if not name.startswith("__")}
-
     def _add_attributes(self, entry: Entry, attributes: dict[str, Any], is_users: bool) -> None:
         rules, caches = entry.rules, set[str]()
         if entry.has_state and rules.loading is None and not is_a(entry.value, Module):
@@ -296,7 +277,7 @@ class Walker:
             names, writes = code.loading_code(type(entry.value), rules.loading)
             rules = rules._replace(loading=names)
             if not is_a(entry.value, torch.utils.data.Sampler):
-                caches = self.caches_among(attributes, writes)
+                caches = members.caches_among(self.ownership, attributes, writes)
             if entry.has_state and not is_users:  # Its position, which its state_dict gives.
                 caches |= {name for name in writes.assigned | writes.updated if name[0] == "_"}
         private = rules if is_users else rules._replace(is_compared=False)
@@ -312,23 +293,6 @@ class Walker:
             self.seen.setdefault(id(value), "")
         entry = Entry(f"{parent.key}.{name}", name, value, parent.rules, parent.key)
         return self.entries.setdefault(entry.key, entry)
-
-    def caches_among(self, values: Mapping[str, Any], writes: code.Writes) -> set[str]:
-        """What loading a sample fills or opens, and the flags that it sets to say so."""
-        caches = set()
-        for name in values.keys() & (writes.filled | writes.assigned) - writes.updated:
-            value, kind = values[name], kinds.kind_of(type(values[name]))
-            if name in writes.filled and kind in ("container", "bulk", "tensor"):
-                is_queue = name in writes.emptied | writes.assigned and not is_a(value, dict)
-                caches |= set() if is_queue else {name}
-            elif name in writes.assigned and (
-                (kind == "object" and not self.ownership.owns(type(value)))
-                or (kind == "tensor" and digests.bytes_in(value) > MOST_BYTES)
-                or (kind == "container" and kinds.length_of(value) > MOST_ITEMS)
-            ):
-                caches.add(name)
-        flags = (name for name in writes.assigned - writes.updated if name in values)
-        return caches and caches | {n for n in flags if kinds.kind_of(type(values[n])) == "atom"}
 
     def _visit_module(self, entry: Entry, is_users: bool) -> None:
         module, outer = entry.value, entry.rules
@@ -356,7 +320,7 @@ class Walker:
         attributes = {
             name: value
             for name, value in parts.attributes.items()
-            if is_users or name[0] != "_" or not self._is_machinery(type(value))
+            if is_users or name[0] != "_" or not members.is_machinery(self.ownership, type(value))
         }
         self._add_attributes(entry, attributes, is_users)
         for name, buffer in parts.other_buffers.items():
@@ -366,13 +330,6 @@ class Walker:
             entry.members["training"] = self.add_member(entry, ".training", module.training, mode)
         for name, hooks in parts.hooks.items():
             self.add_member(entry, f".{name}", tuple(hooks), WATCHED)
-
-    def _is_machinery(self, cls: type) -> bool:
-        """Whether it is a function or a library's object, which a library's layer may replace."""
-        is_plain = self.ownership.owns(cls) or issubclass(cls, kinds.PLAIN_TYPES)
-        return (
-            kinds.kind_of(cls) in ("object", "code") and not is_plain and not kinds.has_state(cls)
-        )
 
     def _add_weight(self, parent: Entry, name: str, weight: torch.Tensor, is_saved: bool) -> None:
         key, path = f"{parent.key}.{name}", f"{parent.path}.{name}"
@@ -421,40 +378,9 @@ class Walker:
     def _search(self, entry: Entry, without: Collection[str] = ()) -> None:
         """Of a library's object, only the modules, generators and engines that it holds."""
         rules = entry.rules._replace(is_compared=False)
-        for step, found in held_by(entry.value, _SEARCH_DEPTH, without):
-            self.add_member(entry, step, found, rules)
-
-    def _code_digest(self, entry: Entry) -> str:
-        function = getattr(entry.value, "__func__", entry.value) if callable(entry.value) else None
-        if type(entry.value).__name__ == "partial":
-            return "a partial"
-        name = getattr(entry.value, "__name__", "")
-        if type(function).__name__ != "function" or not self.ownership.owns(function):
-            return f"{name}#"
-        return f"the function {name}#{code.code_checksum(function.__code__)}"  # type: ignore[union-attr]
-
-
-def held_by(holder: object, depth: int, without: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-    """The modules, generators and engines up to `depth` attributes away, with the way to each."""
-    attributes = kinds.attributes_of(holder).items()
-    queue = [(f".{name}", value, depth - 1) for name, value in attributes if name not in without]
-    seen = {id(holder)}
-    for step, value, left in queue:
-        cls = type(value)
-        kind = kinds.kind_of(cls)
-        if kind == "atom" or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if kind == "generator" or issubclass(cls, Module | Engine):
-            yield step, value
-        elif len(seen) > _SEARCH_OBJECTS:
-            continue
-        elif kind in ("container", "tuple") and kinds.length_of(value) <= _SEARCH_ITEMS:
-            items = enumerate(list(kinds.values_in(value)))
-            queue += ((f"{step}[{number}]", item, left) for number, item in items)
-        elif kind == "object" and left and not issubclass(cls, State):
-            members = kinds.attributes_of(value).items()
-            queue += ((f"{step}.{name}", item, left - 1) for name, item in members)
+        for step, found in members.held_by(entry.value, _SEARCH_DEPTH, without):
+            if id(found) not in self.seen:  # How a library links to the rest is its own affair.
+                self.add_member(entry, step, found, rules)
 
 
 def _index(name: str) -> str:
