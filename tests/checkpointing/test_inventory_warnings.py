@@ -333,18 +333,17 @@ def test_the_walk_runs_no_code_advances_no_iterator_and_draws_no_number(tmp_path
 def test_an_object_that_cannot_be_read_is_passed_over(tmp_path):
     broken = torch.amp.GradScaler("cpu")
     broken.state_dict = lambda: 1 / 0
-    endless = SimpleNamespace()
-    for _ in range(5000):
-        endless = SimpleNamespace(next=endless)
+    assert killed_and_resumed(tmp_path, lambda s: s.on(EACH)(lambda: broken)) == [[], []]
 
+
+def test_a_chain_without_end_is_cut_and_named(tmp_path):
     def setup(s):
-        s.on(EACH(once=1))(lambda engine: broken and setattr(engine.state, "chain", [endless]))
+        s.state.chain = None
+        for _ in range(5000):
+            s.state.chain = SimpleNamespace(next=s.state.chain)
 
-    killed, resumed = killed_and_resumed(
-        tmp_path, setup, stop=2, epochs=1, trigger=(2, "iteration")
-    )
-    assert killed == []
-    assert all("broken" not in message for message in resumed)
+    [message] = warnings_of(script, tmp_path, setup, epochs=1)
+    assert "100 deep, and reached that at engine.state.chain.next" in message
 
 
 SCRIPT_CHANGES = {

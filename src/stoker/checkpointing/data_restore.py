@@ -38,7 +38,7 @@ def restore_data_position(
     _check_seed(data, saved)
 
     batches: Iterator[Any] = iter(())
-    is_restored = "loader" in saved["now"]
+    starts_from_state = False
     if is_sequence(data):
         record = None
         data_state.restore_values(saved["now"])
@@ -56,7 +56,7 @@ def restore_data_position(
         replay = Replay(data, data_state, saved, record["offset"] + taken)
         if is_inside or is_read_once(data):
             batches = replay.enter()
-            is_restored |= replay.starts_from_state
+            starts_from_state = replay.starts_from_state
         elif not change:
             replay.check_ended_pass()
         if not is_told and (problem := _why_inexact(data, saved, replay)):
@@ -72,7 +72,9 @@ def restore_data_position(
         start_pass(data)  # They draw their seed only once.
     if isinstance(data, stoker_data.DataLoader) and saved["loader"]:
         data.seeding.load_state_dict(saved["loader"])
-    if is_restored:  # Its pass has yet to read the state that was loaded.
+    if starts_from_state or "loader" in saved["now"]:
+        if not starts_from_state:  # Or its pass has yet to read the state that was loaded.
+            data_state.restore_values(saved["now"])
         data_state.set_rng_state(saved["now"])
     else:
         data_state.restore(saved["now"], between_passes=not is_inside)

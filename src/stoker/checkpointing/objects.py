@@ -77,6 +77,9 @@ class SavedObjects:
         self.starts: dict[int, Start] = {}  # By the object's id.
         self.settings: dict[int, dict[str, Any]] = {}
         """Those that the run goes by. They are a checkpoint's, if the script's did not apply."""
+        self._unsaved: set[str] = set()  # The keys of the unnamed that could not be saved.
+        self.kept_files: dict[str, bool] = {}
+        """After `match`: of each claimed file, whether the script had and has its owner."""
         self._shapes: dict[int, dict[str, Any]] = {}  # After STARTED, or the latest warning.
 
     def named(self, engine: Engine) -> dict[str, Any]:
@@ -149,14 +152,21 @@ class SavedObjects:
             handlers.append(record)
         for_all: dict[str, Any] = {"shared": shared}
         own: dict[str, Any] = {"handlers": handlers}
-        groups = {
-            ("objects", "extras"): {n: adapter_for(it, repr(n)) for n, it in named.items()},
-            ("unnamed", "unnamed_extras"): dict(self._unnamed_adapters()),
-        }
-        for (states_key, extras_key), group in groups.items():
-            saved = {name: save_one(adapter) for name, adapter in group.items()}
-            for_all[states_key] = {name: state for name, (state, _) in saved.items()}
-            own[extras_key] = {name: extras for name, (_, extras) in saved.items()}
+        saved = {name: save_one(adapter_for(it, repr(name))) for name, it in named.items()}
+        for_all["objects"] = {name: state for name, (state, _) in saved.items()}
+        own["extras"] = {name: extras for name, (_, extras) in saved.items()}
+        for_all["unnamed"], own["unnamed_extras"] = {}, {}
+        for key, adapter in self._unnamed_adapters():
+            try:
+                for_all["unnamed"][key], own["unnamed_extras"][key] = save_one(adapter)
+            except Exception as error:  # Nobody has asked for it, so it ends no run.
+                is_unused = None in adapter.shapes().values()  # A lazy layer.
+                if not is_unused and key not in self._unsaved:
+                    self._unsaved.add(key)
+                    warn(
+                        f"{adapter.label} cannot be saved, so a resume may not be exact: {error} "
+                        f"If it does not matter, write Checkpoint(..., ignore=[{adapter.label!r}])."
+                    )
         in_handlers = TensorAddresses([shared, handlers])
         for key, state in for_all["unnamed"].items():  # An extension may save its module itself.
             if (addresses := TensorAddresses(state).all) and addresses <= in_handlers.all:

@@ -105,6 +105,7 @@ class Replay:
     def _start_from(self, snapshot: Snapshot, taken: int) -> Iterator[Any]:
         self._ready_loader(taken, None)
         if "loader" in snapshot:
+            self._data_state.restore_values(snapshot, only="|data.dataset")
             self._data.load_state_dict(decode(copied(snapshot["loader"])))
             self._data_state.set_rng_state(self._pass["before_iter"])
         else:

@@ -36,6 +36,7 @@ class Entry:
     value: Any
     rules: Rules
     parent: str | None = None
+    depth: int = 0
     kind: Kind = "skipped"
     digest: str = ""
     identity: int | None = None  # If the digest is of a sample. See `identity_of`.

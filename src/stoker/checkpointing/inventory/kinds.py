@@ -59,7 +59,7 @@ _KINDS: dict[Kind, Any] = {
     "tuple": tuple,
     "container": (list, dict, collections.deque),
     "bulk": (set, frozenset),
-    "skipped": (weakref.ref, *weakref.ProxyTypes, random.SystemRandom),
+    "skipped": (weakref.ref, *weakref.ProxyTypes, random.SystemRandom, torch.ScriptMethod),
     "generator": Generator | Seeding,
     "code": (
         *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial),

@@ -222,6 +222,8 @@ class Unpacker:
 def pack_tensor(value: Any) -> Any:
     if is_a(value, np.ndarray):
         value = np.asarray(value)
+    elif value.is_meta or value.is_nested:
+        raise NotRestorable
     else:
         value = value if value.is_leaf else value.detach()
         # A view would save all of its base.

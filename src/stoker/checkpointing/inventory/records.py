@@ -43,7 +43,7 @@ class Recorder:
 
     def record(self, entry: Entry) -> Record | None:
         """All of it. None unless it is a mutable object that a checkpoint can hold."""
-        with suppress(*_FAILURES):
+        with suppress(Exception):  # The check on a resume names it.
             if entry.kind in ("object", "container"):
                 return self._record_members(entry)
             if not entry.rules.is_saved or entry.identity is not None:

@@ -12,7 +12,7 @@ from stoker.checkpointing.inventory.entry import Entry, path_matcher
 from stoker.checkpointing.inventory.findings import Finding
 from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.roots import STATE, RunWalk, ownership_of, walk_data
-from stoker.checkpointing.inventory.walker import MOST_ENTRIES, Walker
+from stoker.checkpointing.inventory.walker import DEEPEST, MOST_ENTRIES, Walker
 from stoker.engine import Engine
 from stoker.messages import describe, warn
 
@@ -77,8 +77,9 @@ class RunInventory:
         if (cut_at := walker.cut_at or data.cut_at) and "" not in self._warned:
             self._warned.add("")
             warn(
-                f"Checkpoint looks at no more than {MOST_ENTRIES:,} values, and reached that at "
-                f"{cut_at}. It will not notice changes beyond. Leave out what is large and does "
+                f"Checkpoint looks at no more than {MOST_ENTRIES:,} values, {DEEPEST} deep, and "
+                f"reached that at {cut_at}. "
+                "It will not notice changes beyond. Leave out what is large and does "
                 "not change: Checkpoint(..., ignore=[...])."
             )
         return Walks(walker, data)

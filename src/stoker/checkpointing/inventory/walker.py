@@ -18,7 +18,7 @@ from stoker.data.seeding import Seeding
 from stoker.distributed import world_size
 from stoker.engine import Engine, State
 
-MOST_ENTRIES = 200_000
+MOST_ENTRIES, DEEPEST = 200_000, 100
 BUFFER = "buffer:"
 """Marks the members of a module that are buffers, and not plain attributes."""
 
@@ -68,9 +68,10 @@ class Walker:
     ) -> Entry:
         if key in self.entries:
             return self.entries[key]
-        entry = Entry(key, path, value, rules, parent)
-        if len(self.entries) >= MOST_ENTRIES:
-            self.cut_at = self.cut_at or path
+        depth = self.entries[parent].depth + 1 if parent in self.entries else 0
+        entry = Entry(key, path, value, rules, parent, depth)
+        if len(self.entries) >= MOST_ENTRIES or depth > DEEPEST:
+            self.cut_at = self.cut_at or path[:200]
         else:
             self.entries[key] = entry
             self._queue.append(entry)
@@ -336,7 +337,7 @@ class Walker:
         if self.seen.setdefault(id(weight), key) != key:
             return
         entry = self.entries[key] = Entry(
-            key, path, weight, Rules(in_module=True), parent.key, "opaque", "weights"
+            key, path, weight, Rules(in_module=True), parent.key, kind="opaque", digest="weights"
         )
         if not is_saved and not torch.nn.parameter.is_lazy(weight):
             entry.kind = "tensor"
