@@ -9,16 +9,16 @@ BIN := $(VENV)/bin
 PYTEST := OBJC_DISABLE_INITIALIZE_FORK_SAFETY=YES $(BIN)/python -m pytest \
 	--numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
 
-.PHONY: demo test test-fast test-gpu lint benchmark chromium visdom ipopt
+.PHONY: demo test test-fast test-gpu lint benchmark chromium visdom timm ipopt
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/digits.py
 
 # What cannot be set up here is no error: the tests name what they had to skip.
-test: $(VENV)/.installed-test $(VENV)/.timm
-	@echo "Setting up Chromium, Visdom and cyipopt, where possible. See $(VENV)/setup.log."
-	@{ $(MAKE) -k chromium visdom; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
+test: $(VENV)/.installed-test
+	@echo "Setting up Chromium, Visdom, timm and cyipopt, where possible. See $(VENV)/setup.log."
+	@{ $(MAKE) -k chromium visdom timm; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
 	$(PYTEST)
 
 test-fast: $(VENV)/.installed-test
@@ -47,6 +47,8 @@ chromium: $(VENV)/.installed-test
 		$(BIN)/python -m playwright install --only-shell chromium
 
 visdom: $(VENV)/visdom/.installed
+
+timm: $(VENV)/.timm
 
 ipopt: $(VENV)/.installed-examples
 	.ci/install-ipopt $(BIN)/python --system

@@ -14,6 +14,7 @@ import sysconfig
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,7 @@ REQUIREMENTS = {
         "brew install --cask google-chrome" if IS_MAC else "sudo apt-get install chromium",
     ),
     "visdom": Requirement("a Visdom server", find_visdom, "make visdom"),
+    "timm": Requirement("timm", lambda: find_spec("timm"), "make timm"),
     "ipopt": Requirement(
         "cyipopt",
         has_cyipopt,

@@ -30,6 +30,10 @@ def server():
         yield server
 
 
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.timm] * ("timm" in name)) for name in names]
+
+
 def differences(outcome):
     return {each.kill_point: each.differences[:3] for each in outcome.resumes if each.differences}
 
@@ -44,7 +48,7 @@ def test_a_script_with_a_fix_says_what_its_warning_names():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", cases(SCRIPTS))
 def test_no_resume_differs_in_silence(server, name):
     resumes = server.check(SCRIPTS[name].path).resumes
     assert len(resumes) >= 3
@@ -52,7 +56,7 @@ def test_no_resume_differs_in_silence(server, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WITHOUT_FIX)
+@pytest.mark.parametrize("name", cases(WITHOUT_FIX))
 def test_a_script_without_hidden_state_is_exact_and_gets_no_warning(server, name):
     outcome = server.check(SCRIPTS[name].path)
     assert differences(outcome) == {}
@@ -60,7 +64,7 @@ def test_a_script_without_hidden_state_is_exact_and_gets_no_warning(server, name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WITH_FIX)
+@pytest.mark.parametrize("name", cases(WITH_FIX))
 def test_the_warning_names_the_hidden_state(server, name):
     outcome = server.check(SCRIPTS[name].path)
     for path in SCRIPTS[name].warns:
@@ -70,7 +74,7 @@ def test_the_warning_names_the_hidden_state(server, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WITH_FIX)
+@pytest.mark.parametrize("name", cases(WITH_FIX))
 def test_the_fix_makes_the_same_training_exact_and_silent(server, name):
     fixed = server.check(SCRIPTS[name].path, fixed=True)
     assert differences(fixed) == {}
