@@ -273,11 +273,25 @@ def test_edits_after_an_error_or_ctrl_c_hold(tmp_path, ending):
     with job.trainer.add_event_handler(Events.ITERATION_STARTED(once=7), fail), suppress(ending):
         job.run(max_epochs=3)
     edit(job)
+    with job.trainer.add_event_handler(Events.ITERATION_STARTED(once=6), fail), suppress(ending):
+        job.run(max_epochs=3)  # It fails again before the edits are saved.
     edited = job.run(max_epochs=3)
     plain = Job(data)
     plain.plain_loop(1)
     edit(plain)
     assert edited == plain.plain_loop(2)
+
+
+def test_an_edit_after_a_finished_run_outlasts_an_error_before_the_next_save(tmp_path):
+    job = Job(data, tmp_path, trigger=(1, "epoch"))
+    job.run(max_epochs=1)
+    job.optimizer.param_groups[0]["lr"] = 0.001
+    with job.trainer.add_event_handler(Events.ITERATION_STARTED(once=6), kill), suppress(Killed):
+        job.run(max_epochs=2)
+    edited, plain = job.run(max_epochs=2), Job(data)
+    plain.plain_loop(1)
+    plain.optimizer.param_groups[0]["lr"] = 0.001
+    assert edited == plain.plain_loop(1)
 
 
 @pytest.mark.parametrize("at", [6, 10])

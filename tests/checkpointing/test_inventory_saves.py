@@ -448,3 +448,15 @@ def test_a_progress_bar_may_stand_in_for_the_loader(tmp_path):
         s.data = tqdm(DataLoader(Samples(), 3), file=io.StringIO(), ncols=os.urandom(1)[0])
 
     assert_exact(tmp_path, setup, stops=(4, 6))
+
+
+def test_a_dict_whose_items_are_attributes_may_be_named(tmp_path):
+    class Attributes(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    def setup(s):
+        stats = s.named["stats"] = Attributes(count=0)
+        s.on(EACH)(lambda: setattr(stats, "count", stats.count + 1))
+        s.scale = lambda: stats.count
+
+    assert_exact(tmp_path, setup, stops=(6,))

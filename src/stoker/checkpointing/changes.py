@@ -159,8 +159,8 @@ class Changes:
             )
 
 
-class Edits:
-    """The optimizers and parameters as an error has left them, to tell what the user edits."""
+class Weights:
+    """The optimizers and parameters as a run has left them, to tell what the user edits."""
 
     def __init__(self, holders: Iterable[Any], parameters: Iterable[Tensor]) -> None:
         self._options = [(o, options_of(o)) for o in holders if isinstance(o, Optimizer)]
@@ -169,7 +169,7 @@ class Edits:
     def has_new_groups(self) -> bool:
         return any(len(optimizer.param_groups) != len(then) for optimizer, then in self._options)
 
-    def found(self) -> Callable[[], None]:
+    def edits(self) -> Callable[[], None]:
         """A function that makes the edits again, after a load."""
         options = [
             (optimizer, number, key, value)

@@ -1,6 +1,6 @@
 """Finds the extensions and handlers that have state, and pairs them with their saved states."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class StatefulEntry(NamedTuple):
 
 
 def is_stateful(candidate: object) -> bool:
+    if isinstance(candidate, dict):  # Some give their items as attributes, or a KeyError.
+        candidate = type(candidate)
     return all(callable(getattr(candidate, n, None)) for n in ("state_dict", "load_state_dict"))
 
 
@@ -41,7 +43,7 @@ def checked_objects(objects: Any) -> dict[str, Any]:
         if not isinstance(name, str):
             raise TypeError(f"Checkpoint takes names that are strings, not {describe(name)}.")
         kind = kind_of(type(holder))
-        is_state = layer_versions(holder) is not None or (
+        is_state = (type(holder) is OrderedDict and layer_versions(holder) is not None) or (
             type(holder) is dict and not _KEYS_OF_STATES.isdisjoint(holder)
         )
         if kind == "code" or is_state:

@@ -165,7 +165,6 @@ class CheckpointManager(RunHook):
             self._save(engine, "stopped" if stopped_early else "completed", waits=True)
             self._is_in_memory = self._is_saved = True
         self.script.end_stage()
-        self._run.has_begun = False
 
     def wait(self, engine: Engine) -> None:
         """Until a save in the background is whole."""
@@ -235,11 +234,11 @@ class CheckpointManager(RunHook):
             del self._watcher, self._earlier_data
             if not engine.extensions.are_running:
                 engine.loop.fetcher.make_iterator = None
-                has_broken_off = "_run" in vars(self) and self._run.has_begun
+                has_run = "_run" in vars(self) and self._run.has_begun
                 vars(self).pop("_run", None)
-                if has_broken_off and not self._signals.is_urgent:
+                if has_run and not self._signals.is_urgent:
                     with suppress(Exception):  # It must not hide the error that ended the run.
-                        self.script.note_error(engine)
+                        self.script.note_end(engine)
 
     def _collect(self, engine: Engine, status: Status) -> Contents:
         contents = self._run.collect(engine, status, self._watcher)
@@ -260,6 +259,7 @@ class CheckpointManager(RunHook):
             if writer.error is not None or coordinator.size == 1:
                 control.request("save" if writer.error is not None else "safe_point")
 
+        self.script.unsaved_edits = []
         self._newest = writer.write(
             _folder(engine), contents, coordinator, None if waits else on_end
         )

@@ -40,7 +40,7 @@ def adapter_for(holder: Any, label: str = "", is_named: bool = True) -> adapters
     other = adapters.Adapter if is_named else adapters.UnnamedAdapter
     return next(
         fitting,
-        other if is_stateful(type(holder)) or is_stateful(holder) else adapters.PlainAdapter,
+        other if is_stateful(holder) else adapters.PlainAdapter,
     )(holder, label)
 
 
@@ -111,7 +111,9 @@ class SavedObjects:
     def note_starts(self, engine: Engine) -> None:
         for holder in self.holders(engine):
             # Not Checkpoint itself, which would then hold itself.
-            if id(holder) not in self.starts and not getattr(holder, "run_hook", None):
+            if id(holder) not in self.starts and not (
+                isinstance(holder, Extension) and holder.run_hook
+            ):
                 adapter, settings = adapter_for(holder), settings_of(holder)
                 trainable = {name: p.requires_grad for name, p in adapter.parameters().items()}
                 self.starts[id(holder)] = Start(holder, settings, adapter.shapes(), trainable, [])

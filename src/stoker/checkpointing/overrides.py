@@ -24,8 +24,8 @@ class Overrides:
         self.has_other_size = False  # A part of the data has, so saved values may not fit it.
         self.may_regroup = allows_changes
         self.paths: set[str] = set()  # Of the values that are not to be the checkpoint's.
-        self.on_data: Records = {}
-        self._on_run: Records = {}
+        self.on_data: list[Records] = []
+        self._on_run: list[Records] = []
         self._actions: list[Callable[[], object]] = []
 
     def find_changes(self, engine: Engine, matches: Matches) -> None:
@@ -50,27 +50,26 @@ class Overrides:
             self.differences += summary(on_run.values())
             return
         self.changes += summary(on_run.values()) + self.other_data
-        self._on_run |= inventory.run.save_settings(walks.run, on_run)
-        self.on_data |= inventory.data.save_settings(walks.data, on_data)
+        self._on_run.append(inventory.run.save_settings(walks.run, on_run))
+        self.on_data.append(inventory.data.save_settings(walks.data, on_data))
         self.paths.update(each.path for each in (*on_run.values(), *on_data.values()))
 
-    def find_edits(self, walks: Walks) -> None:
-        """Those that the user has made since the last call of `run` broke off."""
-        if (edits := self._script.edits) is not None:
-            self.may_regroup |= edits.has_new_groups()
-            self._actions.append(edits.found())
-        on_run, on_data = self._script.inventory.edits(walks)
-        self._on_run |= on_run
-        self.on_data |= on_data
-        self.paths |= self._script.inventory.edited_paths(walks)
+    def add_edits(self) -> None:
+        """Those that the user has made between calls of `run`, since the last save."""
+        for edits in self._script.unsaved_edits:
+            self.may_regroup |= edits.has_new_groups
+            self._actions.append(edits.apply)
+            self._on_run.append(edits.on_run)
+            self.on_data.append(edits.on_data)
+            self.paths |= edits.paths
 
     def apply(self, engine: Engine) -> None:
-        if self._on_run:
-            self._script.inventory.run.apply(self._script.walk(engine).run, self._on_run)
+        for records in filter(None, self._on_run):
+            self._script.inventory.run.apply(self._script.walk(engine).run, records)
         for action in self._actions:
             action()
 
     def apply_to_data(self, engine: Engine) -> None:
-        if self.on_data:
-            inventory = self._script.inventory
-            inventory.data.apply(inventory.walk_data(engine), self.on_data)
+        inventory = self._script.inventory
+        for records in filter(None, self.on_data):
+            inventory.data.apply(inventory.walk_data(engine), records)

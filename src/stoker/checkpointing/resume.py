@@ -93,7 +93,7 @@ class Resume:
         run.progress.load_position(engine, loop)
         data_state = run.data_position.data_state(engine.state.dataloader)
         if self._is_in_memory:  # The data is as the run left it, with the script's edits since.
-            self._overrides.on_data = data_state.snapshot()["values"]
+            self._overrides.on_data = [data_state.snapshot()["values"]]
         if self._is_in_memory or engine.state.dataloader is not run.given_data:
             data_state.prepare(snapshots_in(saved["data"]))
         change = data_change(engine, run.given_data, saved["data"], loop["epoch_length"])
@@ -215,7 +215,7 @@ class Resume:
             overrides.find_changes(engine, self._matches)
             if "inventory" in saved and self._is_own_file:
                 overrides.find_other_values(saved["inventory"], walks)
-        overrides.find_edits(walks)
+        overrides.add_edits()
         if not saved["data"]["is_replaced"] and not self._is_earlier:
             data_state = self._run.data_position.data_state(engine.state.dataloader)
             data_state.prepare(snapshots_in(saved["data"]))

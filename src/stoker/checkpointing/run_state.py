@@ -3,16 +3,17 @@
 import functools
 import weakref
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker.checkpointing import rank_state, run_files, sharded
-from stoker.checkpointing.changes import Edits, ScriptSettings
+from stoker.checkpointing.changes import ScriptSettings, Weights
 from stoker.checkpointing.data_position import DataPosition
 from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import plain_handlers
 from stoker.checkpointing.files import Contents
+from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.run_inventory import RunInventory, Walks
 from stoker.checkpointing.objects import SavedObjects, TensorAddresses, is_saved_within
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
@@ -23,6 +24,16 @@ from stoker.rng import fork_rng
 from stoker.storage.checkpoints import OBJECTS, rank_file
 
 
+class Edits(NamedTuple):
+    """What the user has changed between two calls of `run`."""
+
+    apply: Callable[[], None]  # Sets the weights and the optimizers' options.
+    has_new_groups: bool
+    on_run: Records
+    on_data: Records
+    paths: set[str]
+
+
 class Script:
     """What is known of the script's objects. It lasts through all its calls of `run`."""
 
@@ -30,7 +41,9 @@ class Script:
         self.objects, self.inventory = objects, inventory
         self.settings = ScriptSettings()
         self.stage = 0  # The calls of `run` that have come to their end.
-        self.edits: Edits | None = None  # After a call that broke off.
+        self.unsaved_edits: list[Edits] = []
+        """They are made again after a load, until a checkpoint has them."""
+        self._left: Weights | None = None  # As the last call left them.
 
     def walk(self, engine: Engine) -> Walks:
         with fork_rng():  # Another library's `state_dict` may do anything.
@@ -42,6 +55,7 @@ class Script:
         """At a call of `run`, before anything is loaded."""
         walks = self.walk(engine)
         self.inventory.check_named(walks)
+        self._note_edits(walks)
         self.objects.note_starts(engine)
         self.settings.note(self.objects.holders(engine))
         # Once `vars` has been called, Python 3.11 reads attributes slowly until it is a new dict.
@@ -53,17 +67,26 @@ class Script:
         walks = self.walk(engine)
         self.inventory.note_start(walks)
         self.objects.note_shapes(engine)
-        self.edits = None
         return walks
 
-    def note_error(self, engine: Engine) -> None:
-        self.inventory.note_error(self.walk(engine))
-        self.edits = Edits(self.objects.holders(engine), self.objects.parameters().values())
+    def note_end(self, engine: Engine) -> None:
+        """A call of `run` is over, and what changes from now until the next is the user's edit."""
+        self.inventory.note_end(self.walk(engine))
+        self._left = Weights(self.objects.holders(engine), self.objects.parameters().values())
 
     def end_stage(self) -> None:
-        self.stage, self.edits = self.stage + 1, None
-        self.inventory.note_error(None)
+        self.stage += 1
         self.objects.note_stage_end()
+
+    def _note_edits(self, walks: Walks) -> None:
+        if self._left is not None:
+            on_run, on_data = self.inventory.edits(walks)
+            paths, left = self.inventory.edited_paths(walks), self._left
+            self.unsaved_edits.append(
+                Edits(left.edits(), left.has_new_groups(), on_run, on_data, paths)
+            )
+        self._left = None
+        self.inventory.note_end(None)
 
 
 class RunState:
@@ -80,7 +103,7 @@ class RunState:
         make_state = functools.partial(DataState, inventory=script.inventory, walk=walk)
         self.data_position = DataPosition(engine, make_state, until_save)
         self.handlers: dict[int, str] = {}  # The user's, once STARTED has fired.
-        self.has_begun = False  # It is between its start and its end.
+        self.has_begun = False  # STARTED has fired, and any resume is whole.
         is_shared = self.coordinator.size > 1
         self.ddp = ddp.wrappers_around(self.objects.parameters()) if is_shared else {}
 

@@ -37,7 +37,7 @@ class RunInventory:
         self._first: Baseline | None = None
         self._of_data: Baseline | None = None
         self._started: tuple[Baseline, Baseline] | None = None
-        self._left: tuple[Baseline, Baseline] | None = None  # As an error or a signal left them.
+        self._left: tuple[Baseline, ...] | None = None  # As the last call left them.
         self._warned: set[str] = set()
 
     @property
@@ -56,7 +56,8 @@ class RunInventory:
         """With an `earlier` walk it is quick, as `Walker` describes. A save never is."""
         data, known = engine.state.dataloader, self._of_data
         if known is not None and data is not self._data:
-            known = earlier = self._left = None
+            known = earlier = None
+            self._left = self._left and self._left[:1]
         entries, origins = earlier.entries if earlier else None, known.origins if known else None
         walker = Walker(ownership_of(engine), origins, self._is_ignored, entries, checks)
         walk_data(walker, data, self._named)
@@ -115,7 +116,6 @@ class RunInventory:
     def note_start(self, walks: Walks) -> None:
         """STARTED's handlers have run. They will run again on a resume."""
         self._started = Baseline(walks.run, only_notes=True), Baseline(walks.data, only_notes=True)
-        self._left = None
 
     def save(self, walks: Walks, in_states: Container[int]) -> dict[str, Any]:
         pairs = list(zip((self.run, self.data), walks, strict=True))
@@ -158,8 +158,8 @@ class RunInventory:
             for then, now, changes in parts
         ]
 
-    def note_error(self, walks: Walks | None) -> None:
-        """The run has broken off. What changes from now until the next call is the user's edit."""
+    def note_end(self, walks: Walks | None) -> None:
+        """What changes from now until the next call of `run` is the user's edit."""
         self._left = walks and (
             Baseline(walks.run, self.run.origins),
             Baseline(walks.data, self.data.origins),
@@ -170,9 +170,6 @@ class RunInventory:
         return {entry.path for left, walker in pairs for entry in left.changed(walker)}
 
     def edits(self, walks: Walks) -> list[Records]:
-        """Those to the run and those to the data, since `note_error`."""
-        if self._left is None:
-            return [{}, {}]
-        return [
-            on_cpu(left.save(w, is_edit=True)) for left, w in zip(self._left, walks, strict=True)
-        ]
+        """Those to the run and those to the data, since `note_end`."""
+        pairs = zip(self._left or (), walks, strict=False)
+        return [*(on_cpu(left.save(walker, is_edit=True)) for left, walker in pairs), {}, {}][:2]
