@@ -243,14 +243,12 @@ def test_x_and_value_in_one_loss():
     close(p.grad, [1, 4])
 
 
-def test_the_backward_pass_is_one_factorization_and_calls_no_function(monkeypatch):
-    calls, eigh = [], np.linalg.eigh
-    p = randoms(500, 4)
+def test_the_backward_pass_calls_no_function():
+    calls, p = [], randoms(500, 4)
     result = minimize(lambda x, p: calls.append("objective") or distance(x, p), torch.zeros(4), p)
     calls.clear()
-    monkeypatch.setattr(np.linalg, "eigh", lambda a: (a.size and calls.append(a.shape)) or eigh(a))
     result.x.sum().backward()
-    assert calls == [(4, 4)]
+    assert calls == []
     close(p.grad, torch.full((500, 4), 1 / 500, dtype=torch.float64))
 
 
@@ -330,16 +328,6 @@ def test_torch_func_is_refused_and_compile_steps_round_it():
         torch.func.grad(lambda p: nearest(p).value)(torch.ones(2))
     compiled = torch.compile(lambda p: nearest(2 * p).x.sum(), backend="eager")
     close(gradient_of(compiled, leaf(1, 2)), [2, 2])
-
-
-def test_a_large_problem_is_solved_with_limited_memory_and_a_huge_one_is_refused():
-    p = randoms(5000)
-    result = nearest(p)
-    close(result.x, p)
-    with pytest.raises(RuntimeError, match="at most 2,000 variables and constraints.*5,000"):
-        result.x.sum().backward()
-    with pytest.raises(ValueError, match="5,000 constraints on 5,000 variables are too many"):
-        nearest(p, constraints=lambda x, p: x, constraint_bounds=(0, 1))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

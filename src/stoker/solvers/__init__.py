@@ -2,7 +2,6 @@
 
 from stoker.solvers.bridge import differentiable
 from stoker.solvers.check import check_gradient
-from stoker.solvers.ipopt import SolveError
-from stoker.solvers.optimum import minimize
+from stoker.solvers.optimum import SolveError, minimize
 
 __all__ = ["SolveError", "check_gradient", "differentiable", "minimize"]

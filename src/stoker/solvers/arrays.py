@@ -11,6 +11,8 @@ from torch import Tensor
 from stoker.messages import describe
 
 Array = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Shape = tuple[int, ...]
 
 
@@ -28,6 +30,11 @@ def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     if dtype is torch.float64 and device.type == "cpu":
         return tensor
     return tensor.to(device, dtype)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """The device itself, or the CPU if it has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def owned(result: Any, source: object) -> Array:

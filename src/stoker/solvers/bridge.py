@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from stoker.messages import describe
 from stoker.solvers import compiling
 from stoker.solvers.call import Call, Place
-from stoker.solvers.nodes import evaluate, is_transforming
+from stoker.solvers.internals import is_forward_mode, is_transforming
+from stoker.solvers.nodes import evaluate
 from stoker.solvers.problems import Callback
 from stoker.solvers.solver import Solver
 
@@ -91,7 +91,7 @@ class Differentiable:
             )
         if not torch.compiler.is_compiling():
             return self._evaluate(others, kwargs, places, tensors)
-        if is_transforming() or forward_ad._current_level >= 0:
+        if is_transforming() or is_forward_mode():
             # The operator has no rules for these, and its tangent would silently be zero.
             disable: Any = torch.compiler.disable
             value: Tensor = disable(self._evaluate)(others, kwargs, places, tensors)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from stoker.solvers.call import Call, Place, result_type
+from stoker.solvers.internals import run_while_tracing
 from stoker.solvers.nodes import final, pull_back
 from stoker.solvers.solver import Solver
 
@@ -61,30 +62,24 @@ def traced(
     return value
 
 
-def _while_tracing(function: Any) -> Any:
-    """torch.compiler.assume_constant_result, which would import the compiler along with Stoker."""
-    function._dynamo_marked_constant = True
-    return function
-
-
-@_while_tracing
+@run_while_tracing
 def _is_scalar(key: str) -> bool:
     return _solvers[key].is_scalar
 
 
-@_while_tracing
+@run_while_tracing
 def _has_vjp(key: str) -> bool:
     return _solvers[key].vjp is not None
 
 
-@_while_tracing
+@run_while_tracing
 def _new_site(key: str, *site: Any) -> int:
     sites = _sites[_solvers[key]]
     sites.append(site)
     return len(sites) - 1
 
 
-@_while_tracing
+@run_while_tracing
 def _shape_of_value(key: str, site: int, count: int, *tensors: Tensor) -> tuple[int, ...]:
     return tuple(_call(key, site, tensors[count:]).value(tensors[:count]).shape)
 

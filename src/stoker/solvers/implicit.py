@@ -1,11 +1,11 @@
-"""Ties a solution into autograd, through the optimality conditions.
+"""Ties a solution into autograd, by implicit differentiation of the KKT conditions.
 
-The conditions are evaluated once more at the solution, with a graph that leads to the params and
-to any tensor that the functions captured. Two nodes on top of that graph stand for the solver.
+The functions are evaluated once more at the solution, with a graph that leads to the params and to
+any tensor that they captured. Two nodes on top of that graph stand for the solver.
 """
 
-from collections.abc import Callable
-from functools import cached_property
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,35 @@ import torch
 from torch import Tensor
 
 from stoker.messages import warn
-from stoker.solvers.arrays import to_array
-from stoker.solvers.ipopt import Limits, Outcome
+from stoker.solvers.arrays import Array, Mask, to_array
+from stoker.solvers.ipopt import Iterate
+from stoker.solvers.newton import NewtonStep, Solution, polish
+from stoker.solvers.nlp import NLP
 from stoker.solvers.nodes import Node, final
-from stoker.solvers.optimality import Conditions
-from stoker.solvers.program import Program, survey
+from stoker.solvers.program import Evaluation, Program, backward
+
+_ADD_A_TERM = "Add a small term such as 1e-6 * (x**2).sum()."
 
 
-class Solution(Node):
+def polish_and_tie(
+    nlp: NLP, program: Program, end: Iterate, wants_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """The solution and its value, with a graph if any param needs one. Updates `end`."""
+    solution = polish(nlp, end) if nlp.uses_hessian else None
+    if solution is not None:
+        end.x, end.multipliers = solution.last.x, solution.last.multipliers
+    here = program.at(end.x) if wants_gradient else nlp.at(end.x).here
+    if not wants_gradient or not program.walk_graph(here)[0]:
+        return here.x.detach(), here.value.detach()
+    if solution is None and (nlp.hessian or here.constraints.numel()):
+        solution = polish(nlp, end)
+    sensitivity, node = Sensitivity(nlp, program, here, end, solution), Implicit
+    sources, apply = (here.value, here.constraints), node.apply
+    x = apply(here.x.detach(), sensitivity.pull_x, *sources, sensitivity.residuals.gradient)  # type: ignore[no-untyped-call]
+    return x, apply(here.value.detach(), sensitivity.pull_value, *sources)  # type: ignore[no-untyped-call]
+
+
+class Implicit(Node):
     """Passes `result` on. Its backward pass is `pull`, which gives a gradient for each source."""
 
     @staticmethod
@@ -35,105 +56,151 @@ class Solution(Node):
         error = NotImplementedError(
             "a second derivative of minimize's result is needed, but it has only a first."
         )
-        gradients = ctx.pull(upstream[0].detach())
+        pairs = zip(sources, ctx.pull(to_array(upstream[0])), strict=True)
+        gradients = [source.new_tensor(rows.reshape(source.shape)) for source, rows in pairs]
         return None, None, *(final(each, error, *upstream, *sources) for each in gradients)
 
 
+class _Residuals:
+    """The Lagrangian's gradient and the constraints, as functions of the params."""
+
+    def __init__(self, program: Program, here: Evaluation, multipliers: Array) -> None:
+        self._size = here.x.numel() // here.members
+        self.here, self.multipliers = here, multipliers[:, self._size :]
+        self.gradient = here.lagrangian_gradient(self.multipliers)
+        self._inputs = program.walk_graph(here)[0]
+
+    def effect(self, member: int, weights: Array) -> float:
+        """How much the params move the sum of one member's residuals under these weights."""
+        own = np.where(np.arange(len(weights))[:, None] == member, weights, 0)
+        outputs, parts = [self.here.constraints, self.gradient], np.hsplit(own, [self._size])[::-1]
+        count = 2 if parts[1].any() else 1  # There may be no second derivatives.
+        gradients = backward(outputs[:count], parts[:count], self._inputs)
+        return sum(each.abs().sum().item() for each in gradients)
+
+    def shifts(self) -> Array:
+        """How the constraints move when all params rise. NaN if autograd cannot say."""
+        constraints, rng = self.here.constraints, np.random.default_rng(0)
+        weights = torch.zeros_like(constraints, requires_grad=True)
+        with contextlib.suppress(RuntimeError):
+            parts = torch.autograd.grad(
+                constraints, self._inputs, weights, create_graph=True, materialize_grads=True
+            )
+            rises = [rng.uniform(1, 2, each.shape) for each in parts]
+            return self.here.rows(backward(parts, rises, [weights])[0])
+        return np.full(self.multipliers.shape, np.nan)
+
+
 class Sensitivity:
-    """`obstacle` says why x cannot be differentiated, if so. The value always can be."""
+    """The derivatives of a minimum. There is no `solution` without a Hessian or constraints."""
 
     def __init__(
-        self, program: Program, outcome: Outcome, limits: Limits, force: float, obstacle: str | None
+        self, nlp: NLP, program: Program, here: Evaluation, end: Iterate, solution: Solution | None
     ) -> None:
-        self._params, self._outcome, self._limits = program.params, outcome, limits
-        self._force, self._obstacle = force, obstacle
-        self._here = program.at(outcome.x)
-        self._lagrangian = self._here.lagrangian(outcome.multipliers)
-        self._is_vetted = False
+        self._size, self._is_batched, self._solution = nlp.size, program.is_batched, solution
+        self._is_convex, self._coinciding = end.is_convex, np.zeros(end.multipliers.shape, bool)
+        self._is_nan = np.zeros(len(end.x), bool)
+        self.residuals = _Residuals(program, here, end.multipliers)
+        self._why_no_hessian = nlp.why_no_hessian or program.why_no_hessian(
+            here, self.residuals.gradient, self.residuals.multipliers, nlp.bounds
+        )
+        if solution is not None and solution.is_slow.any():
+            earlier = solution.previous
+            self._earlier = _Residuals(program, program.at(earlier.x), earlier.multipliers)
+        if solution is not None and solution.last.lu.is_singular.any():
+            solution.last = self._choose_a_side(nlp, program, solution.last)
 
-    def x(self) -> Tensor:
-        sources = [self._lagrangian]
-        if self._obstacle is None:
-            self._gradient = self._here.gradient(self._lagrangian, create_graph=True)
-            # The Lagrangian too, in case the other two do not depend on the params.
-            sources += [self._gradient, self._here.constraints]
-        return self._node(self._here.x, self._pull_x, *sources)
+    def _choose_a_side(self, nlp: NLP, program: Program, step: NewtonStep) -> NewtonStep:
+        """Active limits may repeat one another. If the params would part them, release some."""
+        weights, effect = step.lu.null_vector(), self.residuals.effect
+        weights[:, : nlp.size] = 0
+        uncancelled = np.random.default_rng(0).uniform(1, 2, weights.shape) * np.abs(weights)
+        for member in np.flatnonzero(weights.any(1)).tolist():
+            if effect(member, weights) > 1e-6 * effect(member, uncancelled):
+                self._coinciding[member] = weights[member] != 0
+        if not self._coinciding.any():
+            return step
+        multipliers, sides = step.multipliers.copy(), step.sides.copy()
+        shifts = self.residuals.shifts()
+        for member in np.flatnonzero(self._coinciding.any(1)).tolist():
+            vertex = step.one_sided_multipliers(member, self._coinciding[member], shifts[member])
+            self._is_nan[member] = vertex is None
+            if vertex is not None:
+                multipliers[member] = vertex
+                sides[member, (vertex == 0) & (nlp.lower != nlp.upper)] = 0
+        self.residuals = _Residuals(program, self.residuals.here, multipliers)
+        step = NewtonStep(nlp, step.x, multipliers)
+        step.factorize(sides)
+        return step
 
-    def value(self) -> Tensor:
-        return self._node(self._here.value, self._pull_value, self._lagrangian)
-
-    def _node(self, result: Tensor, pull: Callable[..., Any], *sources: Tensor) -> Tensor:
-        node: Any = Solution
-        tied: Tensor = node.apply(result.detach(), pull, *sources)
-        return tied
-
-    def _pull_value(self, upstream: Tensor) -> list[Tensor]:
+    def pull_value(self, upstream: Array) -> list[Array]:
         """The envelope theorem: at a solution, the value changes as the Lagrangian does."""
-        self._vet_dependencies()
-        return [upstream]
+        is_used, upstream = upstream.ravel() != 0, upstream.reshape(-1, 1)
+        self._warn_of_coincidence(is_used)
+        upstream[is_used & self._is_nan] = np.nan
+        return [upstream, upstream * self.residuals.multipliers]
 
-    def _pull_x(self, upstream: Tensor) -> list[Tensor]:
-        if self._obstacle is not None:
+    def pull_x(self, upstream: Array) -> list[Array]:
+        if self._why_no_hessian is not None or self._solution is None:
             raise NotImplementedError(
-                f"minimize can differentiate its value here, but not its x: {self._obstacle}"
+                f"minimize can differentiate its value here, but not its x: {self._why_no_hessian}"
             )
-        conditions = self._conditions
-        hessian = self._here.jacobian(self._gradient)
-        parts = conditions.adjoint(hessian, to_array(upstream))
-        if not conditions.is_minimum:
-            warn(
-                "minimize stopped at a saddle point or a maximum, so the derivative is not that of "
-                "a minimum. Start from another x0."
-            )
-        elif not conditions.is_isolated:
-            warn(
-                "minimize's x has no derivative, because other points near it are as good. The "
-                "gradient ignores moves between them. Add a small term such as 1e-6 * (x**2).sum()."
-            )
-        elif conditions.weak:
-            warn(
-                "minimize's x has no derivative here, because "
-                f"{conditions.name(conditions.weak[0])} is weakly active: reached, but with no "
-                "force on it. The gradient is one-sided."
-            )
-        self._vet_dependencies()
-        return [upstream.new_zeros(()), *(upstream.new_tensor(part) for part in parts)]
+        solution, lu, size = self._solution, self._solution.last.lu, self._size
+        side = np.zeros(self._coinciding.shape)
+        side[:, :size] = -upstream.reshape(-1, size)
+        weights, is_used = lu.solve(side), side.any(1)
 
-    @cached_property
-    def _conditions(self) -> Conditions:
-        here = self._here
-        force = max(self._force, here.gradient(here.value).abs().max().item())
-        jacobian = here.jacobian(here.constraints)
-        return Conditions(self._outcome, self._limits, to_array(here.constraints), jacobian, force)
+        # A finite derivative settles as Newton's method converges. An infinite one keeps growing.
+        is_infinite = is_used & ~solution.last.is_finite
+        for member in np.flatnonzero(is_used & solution.is_slow).tolist():
+            earlier = self._earlier.effect(member, solution.previous.lu.solve(side))
+            is_infinite[member] = self.residuals.effect(member, weights) > 1.2 * earlier
+        weights[is_infinite | (is_used & self._is_nan)] = np.nan
 
-    def _vet_dependencies(self) -> None:
-        """Held limits may repeat one another, as long as the params move them together."""
-        constraints = self._here.constraints
-        if self._is_vetted or not len(constraints):
-            return
-        self._is_vetted = True
-        dependencies = self._conditions.dependencies()
-        if not len(dependencies):
-            return
-        inputs = [each for each in survey(constraints, self._params)[0] if each is not self._here.x]
-        inputs += [each for each in self._params if isinstance(each, Tensor) and each.requires_grad]
-
-        def effect(weights: Any) -> float:
-            gradients = torch.autograd.grad(
-                constraints,
-                inputs,
-                constraints.new_tensor(weights),
-                retain_graph=True,
-                allow_unused=True,
+        is_silent = is_used & ~self._warn_of_coincidence(is_used)
+        is_silent &= ~self._warn(
+            is_silent & is_infinite,
+            "x has no finite derivative here, because the curvature at the minimum is zero in some "
+            f"direction, or is not finite. The gradient is NaN. {_ADD_A_TERM}",
+        )
+        if (is_silent & ~self._is_convex).any():
+            is_silent &= ~self._warn(
+                is_silent & ~self._is_convex & lu.curves_down(),
+                "x is a saddle point or a maximum, so the derivative is not that of a minimum. "
+                "Start from another x0.",
             )
-            return sum(each.abs().sum().item() for each in gradients if each is not None)
-
-        rng = np.random.default_rng(0)
-        weights = rng.uniform(1, 2, len(dependencies)) @ dependencies
-        uncancelled = rng.uniform(1, 2, len(weights)) * np.abs(weights)
-        if effect(weights) > 1e-6 * effect(uncancelled):
-            warn(
-                "minimize's result has no derivative here, because constraint "
-                f"{np.abs(weights).argmax()} coincides with other active constraints or bounds, "
-                "and a change in the params would part them. Remove the one that is redundant."
+        if lu.is_singular.any():
+            is_silent &= ~self._warn(
+                is_silent & lu.null_vector()[:, :size].any(1),
+                "x has no derivative, because other points near it are as good, to second order. "
+                f"The gradient ignores moves between them. {_ADD_A_TERM}",
             )
+        self._warn(
+            is_silent[:, None] & solution.is_weak,
+            "x has no derivative here, because {} is weakly active: reached, but with no force on "
+            "it. The gradient is one-sided.",
+        )
+        return [np.zeros(len(side)), weights[:, size:], weights[:, :size]]
+
+    def _warn_of_coincidence(self, is_used: Mask) -> Mask:
+        return self._warn(
+            is_used[:, None] & self._coinciding,
+            "result has no derivative here, because {} coincides with other active constraints or "
+            "bounds, and a change in the params would part them. The gradient is "
+            f"{'NaN' if self._is_nan[is_used].any() else 'one-sided'}. Remove any that is redundant.",
+        )
+
+    def _warn(self, where: Mask, text: str) -> Mask:
+        """Returns the members that `where` marks. If it marks limits, the text names the first."""
+        members, limits = where.reshape(len(where), -1).nonzero()
+        if len(members):
+            limit = limits[0] - self._size
+            name = f"constraint {limit}" if limit >= 0 else f"the bound on entry {limits[0]} of x"
+            whose = f"For {name_members(np.unique(members).tolist())}, " * self._is_batched
+            warn(f"{whose}minimize's {text.format(name)}")
+        return np.bincount(members, minlength=len(where)) > 0
+
+
+def name_members(members: Sequence[int]) -> str:
+    listed = ", ".join(map(str, members[:20])) + ", ..." * (len(members) > 20)
+    return f"member{'s' * (len(members) > 1)} {listed} of the batch"

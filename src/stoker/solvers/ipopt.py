@@ -1,16 +1,18 @@
-"""Runs IPOPT on a program."""
+"""One run of IPOPT. The members of a batch are stacked into a single block-diagonal problem."""
 
 import importlib
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.solvers.arrays import Array, to_array
-from stoker.solvers.program import Evaluation, Program
+from stoker.solvers.arrays import Array, Indices, Mask
+from stoker.solvers.nlp import NLP
+from stoker.solvers.sparsity import Pattern
 
+_PUSHES = "bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push"
 _FAILURES = {
     2: "the constraints cannot be met: the problem is infeasible, at least near the points that it "
     "tried. Check the bounds and the constraints, or start elsewhere",
@@ -29,144 +31,165 @@ _FAILURES = {
 }
 
 
-class SolveError(RuntimeError):
-    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor."""
-
-    status: int
-    x: Any
-
-
 @dataclass
-class Limits:
-    """The bounds of the variables and then those of the constraints, in one array a side."""
-
-    lower: Array
-    upper: Array
-    count: int
-    """The number of variables."""
-
-    @property
-    def of_x(self) -> tuple[Array, Array]:
-        return self.lower[: self.count], self.upper[: self.count]
-
-
-@dataclass
-class Outcome:
-    """With IPOPT's signs: gradient + jacobian.T @ multipliers + bound_multipliers = 0."""
+class Iterate:
+    """Where IPOPT starts or ends. Each field has a row for each member."""
 
     x: Array
     multipliers: Array
-    bound_multipliers: Array
-    status: int
-    message: str
-    iterations: int
+    """Of each limit: positive at an upper one, and negative at a lower one."""
+    scales: Array
+    """The factors for the objective and for each constraint."""
+    status: Indices
+    iterations: Indices
+    message: NDArray[Any]
+    is_convex: Mask
+    """Whether IPOPT's last factorization showed that there is no way down from here."""
+
+    @classmethod
+    def first(cls, x: Array, multipliers: Array, scales: Array) -> "Iterate":
+        zeros = np.zeros(len(x), np.int64)
+        return cls(x, multipliers, scales, zeros, zeros.copy(), zeros.astype(object), zeros > 0)
+
+    def __getitem__(self, members: Indices | Mask) -> "Iterate":
+        return Iterate(*(each[members] for each in vars(self).values()))
+
+    def __setitem__(self, members: Indices, other: "Iterate") -> None:
+        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine[members] = theirs
 
     @property
-    def failure(self) -> str | None:
-        if self.status in (0, 1, 6):  # Solved; nearly so; or fixed by the constraints alone
-            return None
-        reason = _FAILURES.get(self.status, self.message.rstrip("."))
-        return f"IPOPT stopped with status {self.status}, because {reason}."
+    def is_solved(self) -> Mask:
+        return np.isin(self.status, (0, 1, 6))  # Solved; nearly so; fixed by the constraints alone
+
+    def failure(self, member: int) -> str:
+        status = int(self.status[member])
+        reason = _FAILURES.get(status, self.message[member].rstrip("."))
+        return f"with status {status}, because {reason}."
 
 
-def load_cyipopt() -> Any:
-    try:
-        return importlib.import_module("cyipopt")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "minimize needs the package cyipopt. Get it with `conda install -c conda-forge "
-            "cyipopt`, or with `pip install cyipopt` after `apt-get install coinor-libipopt-dev "
-            "pkg-config liblapack-dev libblas-dev`."
-        ) from error
+class _Entries:
+    """The entries of a matrix that IPOPT has been told of. It cannot be told of more later."""
+
+    def __init__(self, pattern: Pattern, members: int, is_symmetric: bool) -> None:
+        self.pattern, (height, width) = pattern, pattern.shape
+        self._kept = np.flatnonzero((pattern.rows >= pattern.columns) | (not is_symmetric))
+        offsets = np.arange(members)[:, None]
+        self.structure = (
+            (pattern.rows[self._kept] + height * offsets).ravel(),
+            (pattern.columns[self._kept] + width * offsets).ravel(),
+        )
+
+    def pick(self, pattern: Pattern, values: Array) -> Array:
+        if pattern is self.pattern:
+            return values[:, self._kept].ravel()
+        return values[:, np.searchsorted(pattern.keys, self.pattern.keys[self._kept])].ravel()
 
 
 class _Callbacks:
-    """What cyipopt calls. It asks for one thing at a time, so the latest evaluation is kept."""
+    """What cyipopt calls. `factors` put the members' objectives on one scale."""
 
-    iterations = 0
+    iterations, barrier, is_convex = 0, 0.0, False
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._latest: tuple[bytes, Evaluation] | None = None
-
-    def _at(self, x: Array) -> Evaluation:
-        if self._latest is None or self._latest[0] != x.tobytes():
-            self._latest = x.tobytes(), self._program.at(x)
-        return self._latest[1]
+    def __init__(self, nlp: NLP, factors: Array) -> None:
+        self._nlp, self._factors, self._patterns = nlp, factors, nlp.patterns
+        self._jacobian = _Entries(nlp.jacobian.pattern, len(factors), is_symmetric=False)
+        if nlp.hessian is not None:
+            self._hessian = _Entries(nlp.hessian.pattern, len(factors), is_symmetric=True)
 
     def objective(self, x: Array) -> float:
-        return self._at(x).value.item()
+        return float(self._factors @ self._nlp.at(x).value)
 
     def gradient(self, x: Array) -> Array:
-        here = self._at(x)
-        return to_array(here.gradient(here.value))
+        return (self._factors[:, None] * self._nlp.at(x).gradient).ravel()
 
     def constraints(self, x: Array) -> Array:
-        return to_array(self._at(x).constraints)
+        return self._nlp.at(x).constraints.ravel()
+
+    def jacobianstructure(self) -> Any:
+        return self._jacobian.structure
 
     def jacobian(self, x: Array) -> Array:
-        here = self._at(x)
-        return here.jacobian(here.constraints)
+        return self._jacobian.pick(*self._nlp.at(x).jacobian)
 
-    def intermediate(self, mode: int, iteration: int, *_: Any) -> None:
-        self.iterations = iteration
+    def intermediate(self, mode: int, iteration: int, *progress: float) -> bool:
+        """Stops IPOPT once a pattern has grown."""
+        self.iterations, self.barrier, regularization = iteration, progress[3], progress[5]
+        self.is_convex = iteration > 0 and regularization == 0
+        return self._nlp.patterns == self._patterns
 
 
 class _CallbacksWithHessian(_Callbacks):
     """Without these two methods cyipopt chooses the limited-memory approximation."""
 
-    def __init__(self, program: Program, count: int) -> None:
-        super().__init__(program)
-        self._triangle = np.tril_indices(count)
-
     def hessianstructure(self) -> Any:
-        return self._triangle
+        return self._hessian.structure
 
     def hessian(self, x: Array, multipliers: Array, factor: float) -> Array:
-        here = self._at(x)
-        gradient = here.gradient(here.lagrangian(multipliers, factor), create_graph=True)
-        return here.jacobian(gradient)[self._triangle]
+        multipliers = multipliers.reshape(len(self._factors), -1)
+        hessian = self._nlp.hessian_at(self._nlp.at(x), multipliers, factor * self._factors)
+        if hessian is None:  # It has just grown too dense, so the run is about to stop.
+            return np.zeros(len(self._hessian.structure[0]))
+        return self._hessian.pick(*hessian)
 
 
-def solve(
-    program: Program, start: Array, limits: Limits, is_exact: bool, options: Mapping[str, Any]
-) -> Outcome:
-    count = limits.count
-    callbacks = _CallbacksWithHessian(program, count) if is_exact else _Callbacks(program)
-    lower, upper = np.clip([limits.lower, limits.upper], -2e19, 2e19)
-    problem = load_cyipopt().Problem(
-        count,
-        len(lower) - count,
-        callbacks,
-        lower[:count],
-        upper[:count],
-        lower[count:],
-        upper[count:],
-    )
-    defaults = {
+def all_options(nlp: NLP) -> dict[str, Any]:
+    """The user's, over the defaults."""
+    limited_memory = {"tol": 1e-8, "acceptable_tol": 1e-4, "acceptable_obj_change_tol": 1e-9}
+    return {
         "print_level": 0,
         "sb": "yes",  # No banner
-        # Tighter than IPOPT's own, since a derivative is only as good as the solution.
-        "tol": 1e-10 if is_exact else 1e-8,
-        # Limited memory often stalls short of that. Stop once the value has stopped changing.
-        **({} if is_exact else {"acceptable_tol": 1e-4, "acceptable_obj_change_tol": 1e-9}),
+        "max_iter": 3000,
+        # Tighter than IPOPT's own, since a derivative is only as good as the solution. Limited
+        # memory often stalls short of it, so that stops once the value has stopped changing.
+        **({"tol": 1e-10} if nlp.uses_hessian else limited_memory),
         # By default IPOPT steps a little outside the bounds, where a solver may be undefined.
         "bound_relax_factor": 0.0,
         # If rounding keeps it from the tolerance, go on to the acceptable level, not to an error.
         "tiny_step_tol": 0.0,
+        "min_refinement_steps": 0,  # It still refines a step that is not accurate.
         "check_derivatives_for_naninf": "yes",
+        "nlp_scaling_method": "user-scaling",
+        **nlp.options,
     }
+
+
+def run(nlp: NLP, start: Iterate, barrier: float | None, most: int) -> tuple[Iterate, float]:
+    """Where IPOPT ends, and its barrier parameter there. With a `barrier` the start is warm."""
+    (members, size), scale = start.x.shape, start.scales[:, 0].min()
+    factors, is_exact = start.scales[:, :1] / scale, nlp.uses_hessian
+    callbacks = (_CallbacksWithHessian if is_exact else _Callbacks)(nlp, factors[:, 0])
+    sides = np.clip([nlp.lower, nlp.upper], -2e19, 2e19)
+    of_x, of_constraints = np.tile(sides[:, :size], members), np.tile(sides[:, size:], members)
+    problem = importlib.import_module("cyipopt").Problem(
+        start.x.size, of_constraints.shape[1], callbacks, *of_x, *of_constraints
+    )
+    # A user's obj_scaling_factor replaces a scale that is over 1, and adds to one that is under.
+    options: dict[str, Any] = {"obj_scaling_factor": max(scale, 1.0)}
+    if barrier:
+        options |= {f"warm_start_{name}": min(barrier, 1e-3) for name in _PUSHES}
+        options |= {"warm_start_init_point": "yes", "mu_init": barrier}
+    options |= all_options(nlp) | {"max_iter": max(most - int(start.iterations.max()), 0)}
+    weighted = factors * start.multipliers
+    bound, general = weighted[:, :size].ravel(), weighted[:, size:].ravel()
     try:
-        for name, value in {**defaults, **options}.items():
+        for name, value in options.items():
             _set_option(problem, name, value)
-        x, info = problem.solve(start)
+        problem.set_problem_scaling(min(scale, 1.0), None, start.scales[:, 1:].ravel())
+        x, info = problem.solve(start.x.ravel(), general, (-bound).clip(0), bound.clip(0))
     finally:
         problem.close()
-    bound_multipliers = info["mult_x_U"] - info["mult_x_L"]
-    message = info["status_msg"].decode()
-    return Outcome(
-        x, info["mult_g"], bound_multipliers, info["status"], message, callbacks.iterations
+    parts = info["mult_x_U"] - info["mult_x_L"], info["mult_g"]
+    end = replace(
+        start,
+        x=x.reshape(members, size),
+        multipliers=np.hstack([each.reshape(members, -1) for each in parts]) / factors,
+        status=np.full(members, info["status"], np.int64),
+        iterations=start.iterations + callbacks.iterations,
+        message=np.full(members, info["status_msg"].decode(), object),
+        is_convex=np.full(members, is_exact and callbacks.is_convex),
     )
+    return end, callbacks.barrier
 
 
 def _set_option(problem: Any, name: str, value: Any) -> None:

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from stoker.solvers.call import Call, Derivatives, result_type
-
-is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+from stoker.solvers.internals import enable_forward_mode, is_forward_mode, is_transforming
 
 
 def evaluate(call: Call, *tensors: Tensor) -> Tensor:
-    if forward_ad._current_level >= 0:
+    if is_forward_mode():
         call.wanted = True
     elif torch.is_grad_enabled():
         for tensor in tensors:
@@ -118,7 +117,7 @@ def _value_backward(ctx: Any, upstream: Tensor | None) -> Derivatives:
 
 def _value_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
     # Torch turns forward mode off in here, which would make an outer jvp's result zero.
-    with forward_ad._set_fwd_grad_enabled(True):
+    with enable_forward_mode():
         unpack: Any = forward_ad.unpack_dual
         tensors = [unpack(tensor).primal for tensor in ctx.saved_tensors]
         dtype, device = result_type(tensors)

@@ -1,6 +1,7 @@
-"""`minimize`: checks the problem, has it solved, and ties the result into autograd."""
+"""`minimize`: its arguments, and its result."""
 
 import functools
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,30 +9,49 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stoker.messages import describe
-from stoker.solvers.arrays import Array, to_array
-from stoker.solvers.bounds import Bounds, read_bounds
-from stoker.solvers.implicit import Sensitivity
-from stoker.solvers.ipopt import Limits, SolveError, load_cyipopt, solve
-from stoker.solvers.nodes import is_transforming
-from stoker.solvers.program import Program, TorchFunction
+from stoker.solvers.arrays import Array, float64_device, to_array
+from stoker.solvers.bounds import Bounds
+from stoker.solvers.internals import is_forward_mode, is_transforming, tree_flatten
+from stoker.solvers.program import Program, TorchFunction, has_batch
 
-MOST_FOR_A_HESSIAN = 2_000
-"""Variables and constraints together. The matrices are dense."""
-MOST_IN_A_JACOBIAN = 10_000_000
+
+class SolveError(RuntimeError):
+    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor.
+
+    For a batch, `status` is a tensor, and the members that were solved have their solution in `x`.
+    """
+
+    status: Any
+    x: Any
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """At the minimum, `∇f + Jᵀ constraints - lower + upper = 0`. They carry no gradient."""
+
+    constraints: Tensor
+    lower: Tensor
+    upper: Tensor
 
 
 @dataclass(frozen=True)
 class Minimum:
-    """A local minimum. `status` is IPOPT's: 0 if solved, 1 if only to its acceptable level."""
+    """A local minimum. `status` is IPOPT's: 0 if solved, 1 if only to its acceptable level.
+
+    For a batch, `status` and `iterations` are tensors with an entry for each member.
+    """
 
     x: Tensor
     value: Tensor
-    status: int
-    iterations: int
+    status: Any
+    iterations: Any
+    multipliers: Multipliers
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a warm start needs, as plain tensors for a checkpoint. `start=` takes it too."""
+        return {"x": self.x.detach(), **vars(self.multipliers)}
 
 
 def minimize(
@@ -42,6 +62,8 @@ def minimize(
     bounds: Bounds | None = None,
     constraint_bounds: Bounds | None = None,
     options: Mapping[str, Any] | None = None,
+    batched: bool = False,
+    start: Minimum | Mapping[str, Tensor] | None = None,
 ) -> Minimum:
     """Minimize `objective(x, *params)` with IPOPT. The result is differentiable in the params.
 
@@ -49,18 +71,20 @@ def minimize(
     `(lower, upper)` of numbers or arrays, with None for no limit. `options` are IPOPT's own. Raises
     `SolveError` if no solution is found.
 
+    With `batched=True`, dimension 0 of `x0` and of each param is a batch of separate problems, and
+    the functions see one of them. `start` is an earlier result to start from, in place of `x0`.
+
     >>> target = torch.tensor([0.5, 3.0], requires_grad=True)
     >>> result = minimize(lambda x, p: ((x - p) ** 2).sum(), torch.zeros(2), target, bounds=(0, 1))
     >>> result.x.sum().backward()
-    >>> result.x.detach(), target.grad
-    (tensor([0.5000, 1.0000]), tensor([1., 0.]))
+    >>> result.x.detach(), target.grad, result.multipliers.upper
+    (tensor([0.5000, 1.0000]), tensor([1., 0.]), tensor([0., 4.]))
     """
     run: Any = _minimize
     if torch.compiler.is_compiling():
         run = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
-    result: Minimum = run(
-        objective, x0, params, constraints, bounds, constraint_bounds, options or {}
-    )
+    limits = bounds, constraint_bounds
+    result: Minimum = run(objective, x0, params, constraints, limits, options or {}, batched, start)
     return result
 
 
@@ -69,73 +93,80 @@ def _minimize(
     x0: Any,
     params: tuple[Any, ...],
     constraints: TorchFunction | None,
-    bounds: Bounds | None,
-    constraint_bounds: Bounds | None,
+    limits: tuple[Bounds | None, Bounds | None],
     options: Mapping[str, Any],
+    batched: bool,
+    start: object,
 ) -> Minimum:
-    load_cyipopt()
-    _check_arguments(objective, constraints, constraint_bounds)
+    _check_packages()
+    # Imported late, since the rest of this package works without SciPy.
+    from stoker.solvers.implicit import name_members, polish_and_tie
+    from stoker.solvers.nlp import NLP
+    from stoker.solvers.solve import solve
+
+    _check_arguments(objective, constraints, limits[1])
+    state = None if start is None else _read_start(start)
+    x0 = state["x"] if state and x0 is None else x0
     like = x0.detach() if isinstance(x0, Tensor) else torch.tensor(np.array(x0, np.float64))
-    start = to_array(like).astype(np.float64).ravel()
-    if not start.size or not np.isfinite(start).all():
+    leaves, tree = tree_flatten(params)
+    batch = (_batch_size(like, leaves),) if batched else ()
+    x = _rows(state["x"] if state else like, "x", tuple(like.shape), batch)
+    if not x.size or not np.isfinite(x).all():
         raise ValueError(f"x0 is {describe(x0)}, but one or more finite numbers are expected.")
-    tensors = [each for each in (like, *tree_leaves(params)) if isinstance(each, Tensor)]
+    tensors = [each for each in (like, *leaves) if isinstance(each, Tensor)]
     dtypes = [each.dtype for each in tensors if each.is_floating_point()] or [torch.float64]
-    dtype = functools.reduce(torch.promote_types, dtypes)
-    wants_gradient = torch.is_grad_enabled()
+    dtype, wants_gradient = functools.reduce(torch.promote_types, dtypes), torch.is_grad_enabled()
+
+    def shaped(rows: Array | Tensor, shape: tuple[int, ...] = tuple(like.shape)) -> Tensor:
+        return torch.as_tensor(rows).reshape(shape).to(dtype).to(like.device)
+
+    def counts(numbers: Any) -> Any:
+        return torch.tensor(numbers, device=like.device) if batched else int(numbers[0])
 
     with torch.inference_mode(False), torch.enable_grad():
-        params = tree_map_only(Tensor, _in_float64, params)
-        program = Program(
-            objective, constraints, like, tree_map_only(Tensor, Tensor.detach, params)
-        )
-        lower, upper = read_bounds(bounds, tuple(like.shape))
-        inside = _inside(start, lower, upper)
-        count = len(program.at(inside).constraints)
-        if count * start.size > MOST_IN_A_JACOBIAN:
-            raise ValueError(
-                f"{count:,} constraints on {start.size:,} variables are too many: their Jacobian "
-                f"is dense, and may have {MOST_IN_A_JACOBIAN:,} entries. Give limits on single "
-                "variables as bounds=, or write a sparse cyipopt.Problem."
-            )
-        low, high = read_bounds(constraint_bounds, program.constraint_shape, "constraint_bounds")
-        limits = Limits(np.append(lower, low), np.append(upper, high), start.size)
+        leaves = [_in_float64(each) if isinstance(each, Tensor) else each for each in leaves]
+        shape, device = tuple(like.shape[len(batch) :]), float64_device(like.device)
+        program = Program(objective, constraints, shape, device, leaves, tree, batched)
+        nlp = NLP(program.detach(), x, limits, options, is_warm=bool(state))
+        constraint_shape, multipliers = nlp.constraint_shape, None
+        if state:
+            lower, upper = (_rows(state[k], k, batch + shape, batch) for k in ("lower", "upper"))
+            general = _rows(state["constraints"], "constraints", constraint_shape, batch)
+            multipliers = np.hstack([upper - lower, general])
 
-        obstacle: str | None = (
-            f"that takes dense matrices, for at most {MOST_FOR_A_HESSIAN:,} variables and "
-            f"constraints, and there are {start.size + count:,}."
-        )
-        if start.size + count <= MOST_FOR_A_HESSIAN:
-            obstacle = program.obstacle(inside, np.linspace(1, 2, count), limits.of_x)
-        is_exact = obstacle is None and options.get("hessian_approximation") != "limited-memory"
-        force = min(_steepness(program, inside, lower, upper), 1.0)
-        # IPOPT's tolerance is absolute: any point would pass for a tiny objective's minimum.
-        scaling = {"obj_scaling_factor": 1 / force} if force < 0.1 else {}
-        outcome = solve(program, start, limits, is_exact, {**scaling, **options})
-        if outcome.failure is not None:
-            error = SolveError(outcome.failure)
-            error.status = outcome.status
-            error.x = torch.tensor(outcome.x).reshape(like.shape).to(like.device, dtype)
+        end = solve(nlp, x, multipliers)
+        if failed := np.flatnonzero(~end.is_solved).tolist():
+            who = f"failed on {name_members(failed)}. On member {failed[0]} it " * batched
+            error = SolveError(f"IPOPT {who}stopped {end.failure(failed[0])}")
+            error.status, error.x = counts(end.status), shaped(end.x)
             raise error
-
-        program = program.with_params(params)
-        with torch.set_grad_enabled(wants_gradient):
-            end = program.at(outcome.x, requires_grad=False)
-        x, value = end.x, end.value
-        if value.requires_grad or end.constraints.requires_grad:
-            obstacle = obstacle or program.obstacle(outcome.x, outcome.multipliers, limits.of_x)
-            sensitivity = Sensitivity(program, outcome, limits, force, obstacle)
-            x, value = sensitivity.x(), sensitivity.value()
-    return Minimum(
-        x.reshape(like.shape).to(dtype), value.to(dtype), outcome.status, outcome.iterations
+        solution, value = polish_and_tie(nlp, program, end, wants_gradient)
+        solution, value = shaped(solution), shaped(value, batch)
+    bound, general = np.hsplit(end.multipliers, [nlp.size])
+    parts = (
+        shaped(general, constraint_shape),
+        shaped((0 - bound).clip(0)),
+        shaped(bound.clip(0) + 0),
     )
+    return Minimum(solution, value, counts(end.status), counts(end.iterations), Multipliers(*parts))
+
+
+def _check_packages() -> None:
+    try:
+        importlib.import_module("cyipopt"), importlib.import_module("scipy")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "minimize needs the package cyipopt, and SciPy. Get them with `conda install -c "
+            "conda-forge cyipopt scipy`, or with `pip install cyipopt scipy` after `apt-get "
+            "install coinor-libipopt-dev pkg-config liblapack-dev libblas-dev`."
+        ) from error
 
 
 def _check_arguments(objective: object, constraints: object, constraint_bounds: object) -> None:
-    if is_transforming() or forward_ad._current_level >= 0:
+    if is_transforming() or is_forward_mode():
         raise NotImplementedError(
             "minimize does not work under torch.func or in forward mode. Use backward() or "
-            "torch.autograd.grad, and solve a batch in a loop."
+            "torch.autograd.grad, and batched=True for a batch."
         )
     if not callable(objective):
         raise TypeError(
@@ -154,27 +185,39 @@ def _check_arguments(objective: object, constraints: object, constraint_bounds: 
         )
 
 
+def _read_start(start: object) -> Mapping[str, Tensor]:
+    state = start.state_dict() if isinstance(start, Minimum) else start
+    names = ("x", "constraints", "lower", "upper")
+    if not isinstance(state, Mapping) or not all(isinstance(state.get(n), Tensor) for n in names):
+        raise TypeError(
+            f"start= is {describe(start)}, not an earlier result of minimize or its state_dict(). "
+            "Give a starting point as x0."
+        )
+    return state
+
+
+def _batch_size(x0: Tensor, params: list[Any]) -> int:
+    for each in (x0, *filter(has_batch, params)):
+        if not each.ndim or len(each) != len(x0) or not len(each):
+            other = "" if each is x0 else f" and a param is {describe(each)}"
+            raise ValueError(
+                f"x0 is {describe(x0)}{other}, but with batched=True dimension 0 of x0 and of each "
+                "param is the batch. To share a tensor p, pass p.expand(batch_size, *p.shape), or "
+                "let the functions capture it."
+            )
+    return len(x0)
+
+
+def _rows(tensor: Tensor, name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
+    """A flat row for each member."""
+    if tensor.shape != shape:
+        raise ValueError(
+            f"start= has shape {tuple(tensor.shape)} for {name}, but this problem has {shape}. "
+            "Pass the result of a problem of the same shapes, or start=None."
+        )
+    return to_array(tensor).astype(np.float64).reshape(*(batch or [1]), -1)
+
+
 def _in_float64(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-def _inside(x: Array, lower: Array, upper: Array) -> Array:
-    """A point off the bounds, much as IPOPT starts from: the functions may be undefined on them."""
-    x = np.clip(x, lower, upper)
-    margin = 0.01 * np.minimum(np.maximum(np.abs(x), 1), upper - lower)
-    return np.clip(x, lower + margin, upper - margin)
-
-
-def _steepness(program: Program, x: Array, lower: Array, upper: Array) -> float:
-    """The size of the objective's gradient about x, which may itself be a minimum."""
-    reach = 0.1 * np.minimum(np.maximum(np.abs(x), 1), upper - lower)
-    nudged = x + reach * np.random.default_rng(0).uniform(0.5, 1, len(x)) * np.where(
-        x + reach < upper, 1, -1
-    )
-    steepest = 0.0
-    for point in (x, _inside(nudged, lower, upper)):
-        here = program.at(point)
-        steepest = max(steepest, here.gradient(here.value).abs().nan_to_num(0).max().item())
-        if steepest >= 1:
-            break
-    return steepest or 1.0
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(float64_device(tensor.device)).to(dtype, copy=True)

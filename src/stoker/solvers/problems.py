@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.messages import name_of
+from stoker.solvers.internals import cyipopt_size
 
 Callback = Callable[..., Any]
 
@@ -18,9 +19,8 @@ def find_method(problem: object, name: str) -> Callback | None:
             continue  # A proxy of a function may answer to any name.
         method: Callback | None = getattr(problem, spelling, None)
         if callable(method):
-            # Only a cyipopt.Problem has this: its number of variables.
-            size = getattr(problem, "_Problem__n", None)
-            return _on_a_vector(method, size) if isinstance(size, int) else method
+            size = cyipopt_size(problem)
+            return method if size is None else _on_a_vector(method, size)
     return None
 
 

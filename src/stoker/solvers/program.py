@@ -1,164 +1,173 @@
-"""An objective and constraints written in torch, with their derivatives from autograd."""
+"""Calls the user's objective and constraints, for every member of a batch.
 
+A single problem is a batch of one. Tensors have the user's shapes, and arrays a flat row for each
+member.
+"""
+
+import contextlib
+import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves
 
 from stoker.messages import describe, name_of
-from stoker.solvers.arrays import Array, to_array
+from stoker.solvers.arrays import Array, Indices, Shape
 from stoker.solvers.check import check_gradient
+from stoker.solvers.internals import function_of, tree_unflatten
 from stoker.solvers.nodes import Node
+from stoker.torch_internals import tensor_version
 
 TorchFunction = Callable[..., Any]
-
-_ROWS_AT_ONCE = 128
 
 
 @dataclass
 class Evaluation:
-    """The functions at one point, with their graph. `x` and `constraints` are flat."""
+    """The functions at one point, with their graph."""
 
     x: Tensor
     value: Tensor
     constraints: Tensor
+    members: int
 
-    def lagrangian(self, multipliers: Array, factor: float = 1.0) -> Tensor:
-        return factor * self.value + self.constraints @ self.x.new_tensor(multipliers)
+    def rows(self, tensor: Tensor) -> Array:
+        return tensor.numpy(force=True).reshape(self.members, -1).copy()
 
-    def gradient(self, of: Tensor, create_graph: bool = False) -> Tensor:
-        gradients: Sequence[Tensor] = torch.autograd.grad(
-            of, self.x, retain_graph=True, create_graph=create_graph, materialize_grads=True
-        )
-        return gradients[0]
-
-    def jacobian(self, of: Tensor) -> Array:
-        """The dense Jacobian of a vector."""
-        count = len(of)
-        matrix = np.zeros((count, len(self.x)))
-        if not of.requires_grad:
-            return matrix
-        for start in range(0, count, _ROWS_AT_ONCE):
-            rows = np.eye(min(_ROWS_AT_ONCE, count - start), count, start)
-            matrix[start : start + len(rows)] = self._products(of, of.new_tensor(rows))
-        return matrix
-
-    def _products(self, of: Tensor, rows: Tensor) -> Any:
-        def product(upstream: Tensor) -> Any:
-            (result,) = torch.autograd.grad(
-                of,
-                self.x,
-                upstream,
-                retain_graph=True,
-                allow_unused=True,
-                is_grads_batched=upstream.dim() > 1,
-            )
-            return np.zeros(len(self.x)) if result is None else result.numpy(force=True)
-
-        if len(rows) > 1:
-            try:
-                return product(rows)
-            except RuntimeError:  # A backward pass that leaves torch cannot take a batch.
-                pass
-        return [product(row) for row in rows]
+    def lagrangian_gradient(self, multipliers: Array, factors: Array | None = None) -> Tensor:
+        """With a graph of its own. `factors` multiply the objectives."""
+        weights = np.ones(self.members) if factors is None else factors, multipliers
+        return backward([self.value, self.constraints], weights, [self.x], create_graph=True)[0]
 
 
+def backward(
+    outputs: Sequence[Tensor], weights: Sequence[Array], inputs: Sequence[Tensor], **options: bool
+) -> Sequence[Tensor]:
+    """The gradients of a weighted sum of the outputs. The graph is kept."""
+    pairs = [
+        (output, output.new_tensor(weight.reshape(output.shape)))
+        for output, weight in zip(outputs, weights, strict=True)
+        if output.requires_grad
+    ]
+    if not pairs:
+        return [torch.zeros_like(each) for each in inputs]
+    outputs, upstream = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, upstream, True, materialize_grads=True, **options)
+
+
+@dataclass
 class Program:
-    """The user's functions, called in float64. Used with gradients enabled."""
+    """The user's functions with their params. Used with gradients enabled."""
 
-    def __init__(
-        self,
-        objective: TorchFunction,
-        constraints: TorchFunction | None,
-        like: Tensor,
-        params: Sequence[Any],
-    ) -> None:
-        self._objective, self._constraints, self._like = objective, constraints, like
-        self.params = params
-        self._tensors = [each for each in tree_leaves(params) if isinstance(each, Tensor)]
-        self.constraint_shape: tuple[int, ...] = (0,)
+    objective: TorchFunction
+    constraints: TorchFunction | None
+    shape: Shape
+    """Of one member's x."""
+    device: torch.device
+    params: list[Any]
+    """The leaves of the params, which `tree` puts back together."""
+    tree: Any
+    is_batched: bool
+    can_vmap: bool = True
 
-    def with_params(self, params: Sequence[Any]) -> "Program":
-        return Program(self._objective, self._constraints, self._like, params)
+    def __post_init__(self) -> None:
+        self._constant: Tensor | None = None
+        self._first_versions = self._versions()
 
-    def at(self, point: Array, requires_grad: bool = True) -> Evaluation:
-        x = torch.tensor(point, device=self._like.device, requires_grad=requires_grad)
-        return self._evaluate(x)
+    def _versions(self) -> list[int]:
+        return [tensor_version(each) for each in self.params if isinstance(each, Tensor)]
 
-    def _evaluate(self, x: Tensor) -> Evaluation:
-        value = self._call("objective", self._objective, x)
+    def detach(self) -> "Program":
+        params = [each.detach() if isinstance(each, Tensor) else each for each in self.params]
+        return replace(self, params=params)
+
+    def select(self, members: Indices) -> "Program":
+        return replace(self, params=self._params_of(members.tolist()))
+
+    def _params_of(self, members: int | list[int]) -> list[Any]:
+        return [each[members] if has_batch(each) else each for each in self.params]
+
+    def at(self, point: Array) -> Evaluation:
+        x = self._leaf(point)
+        return self._checked(x, *self._call_all(x))
+
+    def try_at(self, point: Array) -> Evaluation | None:
+        """None if a function raises: for points that the solver itself would not have tried."""
+        x = self._leaf(point)
+        try:
+            results = self._call_all(x)
+        except Exception:
+            return None
+        return self._checked(x, *results)
+
+    def _leaf(self, point: Array) -> Tensor:
+        shape = (len(point), *self.shape) if self.is_batched else self.shape
+        return torch.tensor(point.reshape(shape), device=self.device, requires_grad=True)
+
+    def _checked(self, x: Tensor, value: Tensor, constraints: Tensor) -> Evaluation:
+        if self._versions() != self._first_versions:
+            raise ValueError(
+                f"the objective ({name_of(self.objective)}) changes a param in place, or the "
+                "constraints do, so each call would be of another problem. Write p = p - 1 for "
+                "p -= 1, or clone it first."
+            )
+        if self.constraints is not None and not constraints.requires_grad:
+            raise _no_gradient("constraints", self.constraints)
+        if not value.requires_grad:  # Only a constant may lack a graph, to solve the constraints.
+            self._constant = value.clone() if self._constant is None else self._constant
+            if self.constraints is None or not torch.equal(value, self._constant):
+                raise _no_gradient("objective", self.objective)
+        return Evaluation(x, value, constraints, len(x) if self.is_batched else 1)
+
+    def _call_all(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_batched:
+            return self._call_one(x, *self.params)
+        if self.can_vmap and len(x) > 1:
+            dims = [0 if has_batch(each) else None for each in (x, *self.params)]
+            # It fails for a branch on a value, say. Any other fault will show again in the loop.
+            with contextlib.suppress(Exception):
+                value, constraints = torch.vmap(self._call_one, tuple(dims))(x, *self.params)
+                return value, constraints
+        pairs = [self._call_one(row, *self._params_of(index)) for index, row in enumerate(x)]
+        self.can_vmap = False
+        values, constraints = zip(*pairs, strict=True)
+        return torch.stack(values), torch.stack(constraints)
+
+    def _call_one(self, x: Tensor, *leaves: Any) -> tuple[Tensor, Tensor]:
+        params = tree_unflatten(leaves, self.tree)
+        value = _call("objective", self.objective, x, params)
+        if self.constraints is not None and isinstance(value, numbers.Real):
+            value = torch.tensor(float(value), dtype=x.dtype, device=x.device)
+        value = _as_float64("objective", self.objective, value)
         if value.numel() != 1:
             raise ValueError(
-                f"the objective ({name_of(self._objective)}) returned {describe(value)}, not one "
-                "number. Add .sum(), which also solves a batch of separate problems."
+                f"the objective ({name_of(self.objective)}) returned {describe(value)}, not one "
+                "number. Add .sum(), or for a batch of separate problems pass batched=True."
             )
-        constraints = x.new_zeros(0)
-        if self._constraints is not None:
-            constraints = self._call("constraints", self._constraints, x)
-            self.constraint_shape = tuple(constraints.shape)
-        return Evaluation(x, value.reshape(()), constraints.reshape(-1))
-
-    def _call(self, role: str, function: TorchFunction, x: Tensor) -> Tensor:
-        label = f"the {role} ({name_of(function)})"
-        versions = [each._version for each in self._tensors]
-        try:
-            result = function(x.reshape(self._like.shape).clone(), *self.params)
-        except Exception as error:
-            note = f"Raised by {label}, which minimize() calls as {role}(x, *params)."
-            if "float" in str(error).lower() and "double" in str(error).lower():
-                note += (
-                    " It works in float64: call .double() on the tensors and modules that the "
-                    "function uses, or pass the tensors as params."
-                )
-            elif "numpy" in str(error):
-                note += " x is a tensor: wrap NumPy code in differentiable()."
-            error.add_note(note)
-            raise
-        if versions != [each._version for each in self._tensors]:
-            raise ValueError(
-                f"{label} changes a param in place, so each call would be of another problem. "
-                "Write p = p - 1 for p -= 1, or clone it first."
-            )
-        is_sequence = isinstance(result, list | tuple) and role == "constraints" and result
+        if self.constraints is None:
+            return value, x.new_zeros(0)
+        result = _call("constraints", self.constraints, x, params)
+        is_sequence = isinstance(result, list | tuple) and result
         if is_sequence and all(isinstance(each, Tensor) for each in result):
             result = torch.cat([each.reshape(-1) for each in result])
-        if not isinstance(result, Tensor) or not result.is_floating_point():
-            hint = "Compute it with torch, or wrap NumPy code in differentiable()."
-            if isinstance(result, Tensor) and result.dtype is torch.bool:
-                hint = "Return the quantities, and give their limits as constraint_bounds=."
-            raise TypeError(
-                f"{label} returned {describe(result)}, not a floating-point tensor. {hint}"
-            )
-        if x.requires_grad and not result.requires_grad:
-            raise ValueError(
-                f"no gradient leads from {label} to x. Look for detach(), item() or "
-                "torch.tensor(...) in it: join values with torch.stack, and wrap NumPy code in "
-                "differentiable()."
-            )
-        return result.double()
+        return value, _as_float64("constraints", self.constraints, result)
 
-    def obstacle(self, point: Array, multipliers: Array, bounds: tuple[Array, Array]) -> str | None:
+    def why_no_hessian(
+        self, here: Evaluation, gradient: Tensor, multipliers: Array, bounds: Sequence[Array]
+    ) -> str | None:
         """Why there are no second derivatives in x and the params that need a gradient, if so."""
-        here = self.at(point)
-        lagrangian = here.lagrangian(multipliers)
-        gradient = here.gradient(lagrangian, create_graph=True)
         try:
-            if gradient.requires_grad:
-                here.gradient(gradient.sum())
+            backward([gradient], [np.ones(gradient.shape)], [here.x])
         except RuntimeError as error:
             signs = ("not implemented", "once_differentiable", "double backward")
-            if not isinstance(error, NotImplementedError) and not any(
-                s in str(error) for s in signs
-            ):
-                raise
-            return str(error)
-        names = survey(lagrangian, self.params)[1]
-        if names and not self._has_true_hessian(point, multipliers, bounds):
+            if isinstance(error, NotImplementedError) or any(s in str(error) for s in signs):
+                return str(error)
+            raise
+        names = self.walk_graph(here)[1]
+        if names and not self._has_true_hessian(here, multipliers, bounds):
             return (
                 f"the backward of {', '.join(sorted(names))} cannot itself be differentiated. "
                 "Write it in torch, or use differentiable(..., hessian=...)."
@@ -166,43 +175,93 @@ class Program:
         return None
 
     def _has_true_hessian(
-        self, point: Array, multipliers: Array, bounds: tuple[Array, Array]
+        self, here: Evaluation, multipliers: Array, bounds: Sequence[Array]
     ) -> bool:
         """A hand-written Function often gives zeros for second derivatives, without a word."""
-        wanted = [isinstance(each, Tensor) and each.requires_grad for each in self.params]
-        tensors = [each for each, is_wanted in zip(self.params, wanted, strict=True) if is_wanted]
-        joint = np.concatenate([point, *(to_array(each).ravel() for each in tensors)])
+        tensors = [here.x, *filter(_needs_gradient, self.params)]
 
         def gradient(joint: Tensor) -> Tensor:
-            sizes = [len(point), *(each.numel() for each in tensors)]
-            x, *parts = torch.split(joint.requires_grad_(), sizes)
-            params = [
-                parts.pop(0).reshape(each.shape).to(each.device) if is_wanted else each
-                for each, is_wanted in zip(self.params, wanted, strict=True)
-            ]
-            here = self.with_params(params)._evaluate(x)
-            return here.gradient(here.lagrangian(multipliers), create_graph=True)
+            parts = joint.requires_grad_().split([each.numel() for each in tensors])
+            x, *rest = (
+                a.reshape(b.shape).to(b.device) for a, b in zip(parts, tensors, strict=True)
+            )
+            params = [rest.pop(0) if _needs_gradient(each) else each for each in self.params]
+            outputs = replace(self, params=params)._call_all(x)
+            return Evaluation(x, *outputs, here.members).lagrangian_gradient(multipliers)
 
-        endless = np.full(len(joint) - len(point), np.inf)
-        limits = np.append(bounds[0], -endless), np.append(bounds[1], endless)
-        start = torch.tensor(np.clip(joint, *limits), device=self._like.device)
-        return check_gradient(torch.enable_grad()(gradient), start, bounds=limits).ok
+        joint = torch.cat([each.detach().ravel().to(self.device) for each in tensors])
+        limits = np.full((2, len(joint)), [[-np.inf], [np.inf]])
+        limits[:, : here.x.numel()] = np.tile(bounds, here.members)
+        return check_gradient(torch.enable_grad()(gradient), joint, bounds=tuple(limits)).ok
+
+    def walk_graph(self, here: Evaluation) -> tuple[list[Tensor], set[str]]:
+        """The params and captured tensors that get a gradient, and the hand-written Functions."""
+        params = {each.grad_fn: each for each in self.params if _needs_gradient(each)}
+        inputs, names = [], set()
+        seen: set[Any] = {None}
+        waiting: list[Any] = [here.value.grad_fn, here.constraints.grad_fn]
+        while waiting:
+            node = waiting.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if node in params:
+                inputs.append(params[node])
+                continue
+            if hasattr(node, "variable") and not isinstance(node, BackwardCFunction):
+                inputs.append(node.variable)
+            if not issubclass(function := function_of(node) or Node, Node):
+                names.add(function.__name__)
+            waiting += [each for each, _ in node.next_functions]
+        return [each for each in inputs if each is not here.x], names
 
 
-def survey(output: Tensor, params: Sequence[Any]) -> tuple[list[Tensor], set[str]]:
-    """The leaves of a graph and the names of its hand-written Functions, as far as the params."""
-    seen = {None, *(each.grad_fn for each in params if isinstance(each, Tensor))}
-    leaves, names = [], set()
-    waiting: list[Any] = [output.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable") and not isinstance(node, BackwardCFunction):
-            leaves.append(node.variable)
-        function = getattr(node, "_forward_cls", Node)
-        if not issubclass(function, Node):
-            names.add(function.__name__)
-        waiting += [each for each, _ in node.next_functions]
-    return leaves, names
+def has_batch(param: object) -> bool:
+    """Whether `batched=True` splits this param among the members."""
+    return isinstance(param, Tensor | np.ndarray)
+
+
+def _needs_gradient(param: object) -> bool:
+    return isinstance(param, Tensor) and param.requires_grad
+
+
+def _call(role: str, function: TorchFunction, x: Tensor, params: Sequence[Any]) -> Any:
+    try:
+        return function(x.clone(), *params)
+    except Exception as error:
+        note = (
+            f"Raised by the {role} ({name_of(function)}), which minimize() calls as "
+            f"{role}(x, *params)."
+        )
+        text = str(error).lower()
+        if "float" in text and "double" in text:
+            note += (
+                " It works in float64: call .double() on the tensors and modules that the "
+                "function uses, or pass the tensors as params."
+            )
+        elif "mps" in text.replace(":", " ").split():
+            note += " MPS has no float64, so x is on the CPU: pass the other tensors as params."
+        elif "numpy" in text:
+            note += " x is a tensor: wrap NumPy code in differentiable()."
+        error.add_note(note)
+        raise
+
+
+def _as_float64(role: str, function: TorchFunction, result: object) -> Tensor:
+    if isinstance(result, Tensor) and result.is_floating_point():
+        return result.double()
+    hint = "Compute it with torch, or wrap NumPy code in differentiable()."
+    if isinstance(result, Tensor) and result.dtype is torch.bool:
+        hint = "Return the quantities, and give their limits as constraint_bounds=."
+    raise TypeError(
+        f"the {role} ({name_of(function)}) returned {describe(result)}, not a floating-point "
+        f"tensor. {hint}"
+    )
+
+
+def _no_gradient(role: str, function: TorchFunction) -> ValueError:
+    return ValueError(
+        f"no gradient leads from the {role} ({name_of(function)}) to x. Look for detach(), item() "
+        "or torch.tensor(...) in it: join values with torch.stack, and wrap NumPy code in "
+        "differentiable()."
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoker.messages import describe
 from stoker.solvers.arrays import Array, length, to_array
+from stoker.torch_internals import tensor_version
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Subject:
                 "outputs one at a time."
             )
         # Autograd counts torch's own in-place operations, and allows for them.
-        self.changes_its_input |= not x._version and not torch.equal(x, leaf)
+        self.changes_its_input |= not tensor_version(x) and not torch.equal(x, leaf)
         values = to_array(output).ravel()
         if self._weights is None:
             weights = random_weights(self._rng, values.size) if values.size > 1 else np.ones(1)
