@@ -9,7 +9,7 @@ from test_differentiable import Forgetful, cubes, leaf
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
-from stoker.solvers import differentiable
+from stoker.solvers import compiling, differentiable
 
 X = torch.tensor([1.0, 2.0, -3.0], dtype=torch.float64)
 BATCH = torch.stack([X, X + 1, 2 * X, X])
@@ -133,7 +133,15 @@ def test_compiled_code_calls_the_solver_once_per_use(compile_whole):
     assert solver.calls == ["value", "gradient", "value"]
 
 
-def test_compiled_code_sees_each_change_of_the_other_arguments_and_of_the_solver(compile_whole):
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own, at a graph break
+@pytest.mark.parametrize("traces_objects", sorted({False, compiling.TRACES_OBJECTS}))
+@pytest.mark.usefixtures("compile_whole")
+def test_compiled_code_sees_each_change_of_the_other_arguments_and_of_the_solver(
+    traces_objects, monkeypatch
+):
+    """With torch 2.11, an argument that is an object breaks the graph."""
+    monkeypatch.setattr(compiling, "TRACES_OBJECTS", traces_objects)
+
     def solver(sign):
         def both(x, power, loads, mesh, *, scale, how):
             assert (type(power), type(scale), type(loads)) == (int, float, np.ndarray)
@@ -145,13 +153,20 @@ def test_compiled_code_sees_each_change_of_the_other_arguments_and_of_the_solver
     def use(f, x, power, loads, mesh, scale, how):
         return f(x, power, loads, mesh, scale=scale, how=how)
 
-    compiled, x = compile_whole(use), leaf(1, 2)
+    compiled, x = torch.compile(use, fullgraph=traces_objects, backend="aot_eager"), leaf(1, 2)
     arguments = [solver(1), x, 2, np.ones(2), SimpleNamespace(size=1), 0.1, "a"]
     changes = [(2, 3), (2, 4), (3, np.arange(2.0)), (4, SimpleNamespace(size=5)), (5, 0.3)]
     for place, value in [(1, x), *changes, (5, 0.7), (6, "abc"), (0, solver(-1))]:
         arguments[place] = value
         assert compiled(*arguments).item() == use(*arguments).item()
         assert_close(*(torch.autograd.grad(each(*arguments), x) for each in (compiled, use)))
+
+
+def test_plain_arguments_need_no_graph_break_in_any_torch(compile_whole, monkeypatch):
+    monkeypatch.setattr(compiling, "TRACES_OBJECTS", False)
+    f = differentiable(lambda x, w, names, on: (on * w @ x * len(names), on * w * len(names)))
+    weights = np.array([3.0, 4.0])
+    assert compile_whole(lambda x: f(x, weights, ("a", {"b": None}), on=True))(leaf(1, 2)) == 22
 
 
 @pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])

@@ -91,8 +91,8 @@ class Differentiable:
             )
         if not torch.compiler.is_compiling():
             return self._evaluate(others, kwargs, places, tensors)
-        if is_transforming() or is_forward_mode():
-            # The operator has no rules for these, and its tangent would silently be zero.
+        # The operator has no rules for transforms, and its tangent would silently be zero.
+        if is_transforming() or is_forward_mode() or not compiling.can_trace([others, kwargs]):
             disable: Any = torch.compiler.disable
             value: Tensor = disable(self._evaluate)(others, kwargs, places, tensors)
             return value

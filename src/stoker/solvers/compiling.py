@@ -8,6 +8,8 @@ import itertools
 import operator
 import weakref
 from collections.abc import Sequence
+from enum import Enum
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ from stoker.solvers.internals import run_while_tracing
 from stoker.solvers.nodes import final, pull_back
 from stoker.solvers.solver import Solver
 
+TRACES_OBJECTS = not torch.__version__.startswith("2.11.")
+_PLAIN = (str, int, float, type(None), np.ndarray, Tensor, type, Enum, FunctionType)
+
 _keys = (f"solver {number}" for number in itertools.count())
 _solvers: weakref.WeakValueDictionary[str, Solver] = weakref.WeakValueDictionary()
 _sites: weakref.WeakKeyDictionary[Solver, list[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
@@ -28,6 +33,15 @@ def enrol(solver: Solver) -> str:
     key = next(_keys)
     _solvers[key], _sites[solver] = solver, []
     return key
+
+
+def can_trace(value: object) -> bool:
+    """Whether the compiler can hand these arguments to `_new_site`."""
+    if TRACES_OBJECTS or isinstance(value, _PLAIN):
+        return True
+    if isinstance(value, list | tuple | dict):
+        return all(map(can_trace, value.values() if isinstance(value, dict) else value))
+    return False
 
 
 def traced(
