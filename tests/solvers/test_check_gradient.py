@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import rosen, rosen_der
+from scipy.optimize import rosen, rosen_der, rosen_hess
 from test_differentiable import Forgetful
 from torch import nn
 
@@ -147,6 +147,43 @@ def test_a_transposed_jacobian_is_caught():
     assert "not transposed" in str(result)
 
 
+@pytest.mark.parametrize("ratio", [1e3, 1e12])
+@pytest.mark.parametrize("outputs", [2, 300])
+@pytest.mark.parametrize("factor", [1, -1, 0, 1.5])
+def test_each_output_is_checked_on_its_own_scale(ratio, outputs, factor):
+    matrix = spread(outputs, 8).numpy() * np.append(np.full(outputs - 1, ratio), 1)[:, None]
+    claimed = matrix * np.append(np.ones(outputs - 1), factor)[:, None]
+    f = differentiable(lambda x: matrix @ np.sin(x), jacobian=lambda x: claimed * np.cos(x))
+    assert check_gradient(f, spread(8)).ok == (factor == 1)
+
+
+@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.parametrize(
+    "spoil",
+    [np.negative, np.zeros_like, lambda h: h / 2, lambda h: np.diag(np.diag(h)), times_at(0, 2)],
+)
+def test_a_hessian_is_checked_too(size, spoil):
+    right = check_gradient(differentiable(rosen, rosen_der, hessian=rosen_hess), spread(size))
+    assert str(right).startswith("The gradient is right, as is the Hessian")
+    f = differentiable(rosen, rosen_der, hessian=lambda x: spoil(rosen_hess(x)))
+    for function in (f, lambda x: f(x.sin()).log()):
+        result = check_gradient(function, spread(size))
+        assert (result.cause, "hessian= is not" in str(result)) == ("hessian", True)
+
+
+def test_a_hessian_that_cannot_be_reached_is_not_said_to_be_right():
+    f, g = (differentiable(rosen, rosen_der, hessian=each) for each in (rosen_hess, None))
+    assert str(check_gradient(lambda x: f(x) + g(x), spread(3))).startswith(
+        "The gradient is right, to"
+    )
+
+
+def test_a_function_of_symmetric_matrices_is_said_to_be_right_only_for_those():
+    x = spread(4, 4) @ spread(4, 4).T + torch.eye(4)
+    assert str(check_gradient(torch.linalg.cholesky, x)).startswith("For symmetric matrices")
+    assert not check_gradient(torch.linalg.cholesky, x + 0.1 * spread(4, 4).triu(1))
+
+
 def test_a_hand_written_function_is_checked_with_its_usual_mistakes():
     kept = {"sum": 0}
 
@@ -259,6 +296,18 @@ RIGHT = {
         lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
         spread(5),
     ),
+    "a short wave": (lambda x: (x / 1e-9 + 1).sin().sum(), torch.zeros(1)),
+    "a short wave among others": (
+        lambda x: (x[0] / 1e-9 + 1).sin() + x.exp().sum(),
+        torch.zeros(9),
+    ),
+    "a pulse at a timestamp": (lambda x: (-((x - 1.7e9) ** 2)).exp().sum(), [1.7e9 + 0.5]),
+    "pulses": (lambda x: (-((x - 1.7e9) ** 2) / 1e4).exp(), 1.7e9 + 100 * spread(6)),
+    "outputs of all sizes": (lambda x: x.sin() * 10 ** torch.arange(-9.0, 11), spread(20)),
+    "outputs of mere rounding": (lambda x: torch.cat([x, x.softmax(0).sum()[None] - 1]), spread(9)),
+    "cholesky": (torch.linalg.cholesky, spread(4, 4) @ spread(4, 4).T + torch.eye(4)),
+    "cholesky near singular": (torch.linalg.cholesky, torch.ones(2, 5, 5) + 1e-2 * torch.eye(5)),
+    "eigenvalues": (torch.linalg.eigvalsh, spread(5, 5) + spread(5, 5).T),
     "a problem": (Forgetful(), np.full(100, 0.6)),
 }
 

@@ -1,5 +1,6 @@
 """`check_gradient`: its arguments, and its verdict."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from stoker.messages import describe
 from stoker.rng import fork_rng
-from stoker.solvers.arrays import to_array
+from stoker.solvers.arrays import length, to_array
 from stoker.solvers.bounds import Bounds, read_bounds
 from stoker.solvers.bridge import differentiable
-from stoker.solvers.diagnosis import Cause, entry_name
-from stoker.solvers.inquiry import Inquiry
-from stoker.solvers.subject import Subject
+from stoker.solvers.checked_function import CheckedFunction
+from stoker.solvers.diagnosis import Cause, Finding, entry_name
+from stoker.solvers.nodes import has_hessian
+from stoker.solvers.search import Search
 
 
 @dataclass(frozen=True)
@@ -76,21 +78,51 @@ def check_gradient(
     if (lower == upper).all():
         raise ValueError("bounds= fixes every entry of x, so there is nothing to check.")
 
-    rng = np.random.default_rng(0)
-    subject = Subject(function, like, rng)
+    evaluations = 0
+
+    def check(function: Callable[[Tensor], Tensor]) -> tuple[Finding | None, Search]:
+        nonlocal evaluations
+        inside = np.clip(point, lower, upper)
+        search = Search(CheckedFunction(function, like, inside), inside, lower, upper, rtol)
+        finding = search.run()
+        evaluations += search.function.evaluations
+        return finding, search
+
     with fork_rng(), torch.inference_mode(False), torch.enable_grad():
-        inquiry = Inquiry(subject, lower, upper, rtol, rng)
-        finding = inquiry.run(np.clip(point, lower, upper))
-    if finding is not None:
-        return GradientCheck(
-            False, finding.cause, list(finding.indices), subject.evaluations, finding.text
-        )
-    text = f"The gradient is right, to within {100 * inquiry.resolution:.2g}% of its length."
-    if inquiry.resolution > 0.3:
-        text = (
-            "The gradient's sign and size are right. Noise in the value would hide anything else."
-        )
-    return GradientCheck(True, None, [], subject.evaluations, text)
+        (finding, search), what = check(function), "The gradient is right"
+        if finding and _has_symmetric_gradient(search):
+            finding, search = check(lambda x: function((x + x.mT) / 2))
+            what = "For symmetric matrices, which the function expects, the gradient is right"
+        if not finding and has_hessian(search.function.first[1]):
+            with contextlib.suppress(NotImplementedError):  # Another part of the function has none.
+                finding, what = check(_gradient_of(function))[0], f"{what}, as is the Hessian"
+                text = "The gradient is right, but hessian= is not. As the gradient's own Jacobian:"
+                finding = finding and Finding("hessian", f"{text} {finding.text}", finding.indices)
+    if finding:
+        return GradientCheck(False, finding.cause, list(finding.indices), evaluations, finding.text)
+    text = f"{what}, to within {100 * search.resolution:.2g}% of its length."
+    if search.resolution > 0.3:
+        text = "The gradient's sign and size are right. Noise in the value hides anything else."
+    return GradientCheck(True, None, [], evaluations, text)
+
+
+def _has_symmetric_gradient(search: Search) -> bool:
+    """Whether x is symmetric, and so is the gradient where the input is not, as cholesky's is."""
+    shape = search.function.shape
+    if len(shape) < 2 or not 1 < shape[-1] == shape[-2] or search.near is None:
+        return False
+    matrices = (each.reshape(shape) for each in (search.x, search.near.gradient))
+    return all(length(m - m.swapaxes(-1, -2)) <= 1e-5 * length(m) for m in matrices)
+
+
+def _gradient_of(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    @torch.enable_grad()
+    def gradient(x: Tensor) -> Tensor:
+        output = function(x.requires_grad_().clone())
+        weights = output.new_tensor(np.random.default_rng(0).uniform(1, 2, output.shape))
+        return torch.autograd.grad(output, x, weights, create_graph=True)[0]
+
+    return gradient
 
 
 def _point(x: Any) -> Tensor:

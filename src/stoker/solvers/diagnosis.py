@@ -1,79 +1,60 @@
-"""Names the mistake that accounts for the evidence, and says what to change."""
+"""Names the mistake that accounts for the measured slopes, and says what to change."""
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from stoker.solvers.arrays import Array, Shape
-from stoker.solvers.evidence import SURE, Evidence
+from stoker.solvers.differences import SURE, Slopes, rms
 
-Cause = Literal["sign", "scale", "zero", "order", "entries", "non-finite", "stateful", "unknown"]
+Cause = Literal[
+    "sign", "scale", "zero", "order", "entries", "hessian", "non-finite", "stateful", "unknown"
+]
 
 _FEW = 16
 """Up to this many entries, each one is measured."""
 _MOST_LOCATED = 10
 
 
-@dataclass
-class Finding:
+class Finding(NamedTuple):
     cause: Cause
     text: str
-    indices: list[int] = field(default_factory=list)
-
-
-_UNMOVED = Finding(
-    "unknown",
-    "The value does not change with x, but the gradient is not zero. See that the function uses "
-    "its argument, and does not round it or return a stored result.",
-)
+    indices: Sequence[int] = ()
 
 
 def entry_name(index: int, shape: Shape) -> str:
-    return (
-        f"[{', '.join(str(each) for each in np.unravel_index(index, shape))}]" if shape else "[0]"
-    )
+    return str([int(each) for each in np.unravel_index(index, shape or (1,))])
 
 
-def diagnose(evidence: Evidence) -> Finding | None:
-    """What is wrong with the gradient at the evidence's site, if anything is."""
-    site = evidence.site
-    for review in (evidence.allow_for_kinks, evidence.cross_examine):
-        if evidence.misfit(site.gradient) > evidence.tolerance:
-            review()
-    misfit = evidence.misfit(site.gradient)
-    if misfit > evidence.tolerance:
-        return (
-            _zero(evidence)
-            or _factor(evidence)
-            or _order(evidence)
-            or _entries(evidence, is_sure=True)
-        )
-    if evidence.blur > 0.03:
-        return _factor_in_noise(evidence)
-    return lone_entries(evidence, evidence.size)
+def diagnose(at: Slopes) -> Finding | None:
+    """What is wrong with the gradient at this point, if anything is."""
+    at.review()
+    if at.misfit() > at.tolerance:
+        return _zero(at) or _factor(at) or _order(at) or _entries(at, is_sure=True)
+    if at.blur > 0.03:  # Along the gradient's own signs all entries add up, clear of the noise.
+        uphill = at.scale * np.sign(at.gradient)
+        (slope, doubt), claimed = at.slope_and_doubt(uphill), float(uphill @ at.gradient)
+        is_off = abs(slope - claimed) > 2 * (SURE * at.error + doubt) + 5 * at.rtol * claimed
+        return _wrong_factor(at, slope / claimed, at.error / claimed) if is_off else None
+    # Far below what the whole gradient is allowed, one entry can still be wrong.
+    least = SURE * at.error + 0.05 * at.rtol * rms(at.slopes) / math.sqrt(len(at.free))
+    misfits = np.abs(at.misfits(at.gradient))  # One entry's are alike in every direction.
+    is_clear = at.misfit() > least and misfits.max() < 2 * misfits.min() + 2 * at.error
+    is_clear |= at.misfit() > max(least, 5 * SURE * at.error)
+    return _entries(at, is_sure=False) if is_clear and _is_concentrated(at) else None
 
 
-def lone_entries(evidence: Evidence, size: float) -> Finding | None:
-    """Far below what a whole gradient of this size is allowed, one entry can still be wrong."""
-    site, misfit = evidence.site, evidence.misfit(evidence.site.gradient)
-    least = SURE * site.error + 0.05 * evidence.rtol * size / math.sqrt(len(evidence.free))
-    is_clear = misfit > least and (misfit > 5 * SURE * site.error or evidence.is_steady)
-    return _entries(evidence, is_sure=False) if is_clear and evidence.is_concentrated() else None
+def _explains(at: Slopes, gradient: Array) -> bool:
+    return at.misfit(gradient) <= min(SURE * at.error + at.rtol * rms(at.slopes), 0.3 * at.misfit())
 
 
-def _explains(evidence: Evidence, gradient: Array) -> bool:
-    allowed = SURE * evidence.site.error + evidence.rtol * evidence.size
-    return evidence.misfit(gradient) <= min(allowed, 0.3 * evidence.misfit(evidence.site.gradient))
-
-
-def _zero(evidence: Evidence) -> Finding | None:
-    if evidence.site.gradient[evidence.free].any():
+def _zero(at: Slopes) -> Finding | None:
+    if at.gradient[at.free].any():
         return None
-    if evidence.site.subject.has_graph:
+    if at.function.has_graph:
         return Finding(
             "zero",
             "The gradient is zero everywhere, but the value changes. See that the gradient's array "
@@ -87,50 +68,29 @@ def _zero(evidence: Evidence) -> Finding | None:
     )
 
 
-def _factor(evidence: Evidence) -> Finding | None:
-    site = evidence.site
-    claimed = evidence.directions @ site.gradient
-    if not evidence.slopes.any():
-        return _UNMOVED
-    unit = site.gradient / np.abs(claimed).max()
-    along = evidence.directions @ unit
-    fitted = unit * (along @ evidence.slopes) / (along @ along)
-    if not _explains(evidence, fitted):
-        return None
-    uphill = evidence.uphill
-    slope = site.slope(uphill)
-    if not _explains(evidence, site.gradient * (slope / (uphill @ site.gradient))):
-        if evidence.misfit(site.gradient) < 20 * evidence.tolerance:
-            return None
-        slope = float(
-            uphill @ fitted
-        )  # That step crossed a kink, and the case is clear without it.
-    return _wrong_factor(evidence, slope)
+def _factor(at: Slopes) -> Finding | None:
+    along = at.directions @ at.gradient / at.claimed
+    ratio = float(along @ at.slopes / (along @ along)) / at.claimed
+    is_fit = _explains(at, ratio * at.gradient)
+    return _wrong_factor(at, ratio, at.error / at.claimed) if is_fit else None
 
 
-def _factor_in_noise(evidence: Evidence) -> Finding | None:
-    site, claimed = evidence.site, evidence.uphill @ evidence.site.gradient
-    slope, doubt = site.slope_and_doubt(evidence.uphill)
-    allowed = 2 * (SURE * site.error + doubt) + 5 * evidence.rtol * claimed
-    return _wrong_factor(evidence, slope) if abs(slope - claimed) > allowed else None
-
-
-def _wrong_factor(evidence: Evidence, uphill_slope: float) -> Finding:
-    site = evidence.site
-    if abs(uphill_slope) <= site.error:
-        return _UNMOVED
-    factor = float(evidence.uphill @ site.gradient / uphill_slope)
-    if abs(factor + 1) < 0.01 + 3 * SURE * site.error / abs(uphill_slope):
+def _wrong_factor(at: Slopes, ratio: float, error: float) -> Finding:
+    """`ratio` is of the measured slope to the claimed one."""
+    if abs(ratio) <= error:
+        return Finding(
+            "unknown",
+            "The value does not change with x, but the gradient is not zero. See that the function "
+            "uses its argument, and does not round it or return a stored result.",
+        )
+    if abs(ratio + 1) < 0.01 + SURE * error:
         return Finding("sign", "The gradient has the wrong sign. Negate it.")
-    count = len(site.gradient)
+    count, factor = len(at.gradient), f"{1 / ratio:.3g}"
     hint = "Look for a constant or a change of units that only one of the two applies."
-    if count > 2 and abs(abs(math.log(abs(factor))) - math.log(count)) < 1e-3:
+    if count > 2 and abs(abs(math.log(abs(ratio))) - math.log(count)) < 0.01:
         hint = f"x has {count} entries: one of the two takes a mean where the other takes a sum."
-    return Finding(
-        "scale",
-        f"The gradient is {factor:.4g} times what the value's changes imply. Divide it by "
-        f"{factor:.4g}. {hint}",
-    )
+    text = f"The gradient is {factor} times what the value's changes imply. Divide it by {factor}."
+    return Finding("scale", f"{text} {hint}")
 
 
 def _rearrangements(gradient: Array, shape: Shape) -> Iterator[tuple[Array, str]]:
@@ -138,16 +98,15 @@ def _rearrangements(gradient: Array, shape: Shape) -> Iterator[tuple[Array, str]
     count = len(gradient)
     grids = [(rows, count // rows) for rows in range(2, count // 2 + 1) if not count % rows]
     for grid in grids:
+        fix = f"gradient.reshape{grid}.T.ravel()"
         yield (
             gradient.reshape(grid).T,
-            "transposed, as by mixing C and Fortran order. Return "
-            f"gradient.reshape{grid}.T.ravel()",
+            f"transposed, as by mixing C and Fortran order. Return {fix}",
         )
-    if 2 < len(shape) <= 5:
-        for axes in itertools.permutations(range(len(shape))):
-            stored = tuple(shape[axes.index(axis)] for axis in range(len(shape)))
-            fix = f"gradient.reshape{stored}.transpose{axes}"
-            yield gradient.reshape(stored).transpose(axes), f"permuted by axis. Return {fix}"
+    for axes in itertools.permutations(range(len(shape))) if 2 < len(shape) <= 5 else ():
+        stored = tuple(shape[axes.index(axis)] for axis in range(len(shape)))
+        fix = f"gradient.reshape{stored}.transpose{axes}"
+        yield gradient.reshape(stored).transpose(axes), f"permuted by axis. Return {fix}"
     for form in [shape] if len(shape) > 1 else grids:
         for axis in range(len(form)):
             fix = f"np.flip(gradient.reshape{form}, {axis}).ravel()"
@@ -156,79 +115,86 @@ def _rearrangements(gradient: Array, shape: Shape) -> Iterator[tuple[Array, str]
         yield np.roll(gradient, shift), f"shifted by one. Return np.roll(gradient, {shift})"
 
 
-def _order(evidence: Evidence) -> Finding | None:
-    options = _rearrangements(evidence.site.gradient, evidence.site.subject.shape)
-    gradient, how = min(options, key=lambda option: evidence.misfit(option[0].ravel()))
-    if _explains(evidence, gradient.ravel()):
-        return Finding("order", f"The gradient has the right numbers, but they are {how}.")
-    return None
+def _order(at: Slopes) -> Finding | None:
+    options = _rearrangements(at.gradient, at.function.shape)
+    gradient, how = min(options, key=lambda option: at.misfit(option[0].ravel()))
+    text = f"The gradient has the right numbers, but they are {how}."
+    return Finding("order", text) if _explains(at, gradient.ravel()) else None
 
 
-def _entries(evidence: Evidence, is_sure: bool) -> Finding | None:
+def _part(direction: Array, entries: Sequence[int] | Array) -> Array:
+    return np.where(np.isin(np.arange(len(direction)), entries), direction, 0)
+
+
+def _is_concentrated(at: Slopes) -> bool:
+    """Whether the misfit comes from a few entries: a small sample then has none of it, or all."""
+    sample = _part(at.worst, at.rng.choice(at.free, max(len(at.free) // 50, 4)))
+    misfit = abs(at.slope(sample) - sample @ at.gradient)
+    return len(at.free) < 64 or not 3 * at.error + 0.003 * at.misfit() < misfit < 0.6 * at.misfit()
+
+
+def _bisect(at: Slopes, gradient: Array) -> int:
+    """An entry that accounts for much of the misfit. Each halving takes two evaluations."""
+    row = np.abs(at.misfits(gradient)).argmax()
+    misfit, entries = at.misfits(gradient)[row], at.free
+    while len(entries) > 1:
+        left, right = np.array_split(entries, 2)
+        part = _part(at.directions[row], left)
+        share = at.slope(part) - part @ gradient
+        is_left = abs(share) >= abs(misfit - share)
+        entries, misfit = (left, share) if is_left else (right, misfit - share)
+    return int(entries[0])
+
+
+def _entries(at: Slopes, is_sure: bool) -> Finding | None:
     """Look for wrong entries. `is_sure` says that the gradient is wrong even if none is found."""
-    site, free = evidence.site, evidence.free
-    wrong: dict[int, float] = {}
-    mended = site.gradient.copy()
+    mended, wrong, is_few = at.gradient.copy(), list[int](), len(at.free) <= _FEW
 
-    def measure(index: int) -> bool:
-        measured = evidence.wrong_entry(index)
-        if measured is not None:
-            wrong[index] = mended[index] = measured
-        return index in wrong
+    def is_wrong(index: int) -> bool:
+        """Beside its own size, or, unless the others are exact, a typical entry's."""
+        scale, alone = at.scale[index], at.gradient.copy()
+        slope, doubt = at.slope_and_doubt(_part(at.scale, [index]))
+        alone[index], typical = slope / scale, rms(at.slopes) / math.sqrt(len(at.free))
+        size = max(abs(slope), typical * (at.misfit(alone) > 0.01 * at.misfit()))
+        if abs(slope - mended[index] * scale) <= 3 * at.rtol * size + 1.5 * doubt + SURE * at.error:
+            return False
+        mended[index] = alone[index]
+        wrong.append(index)
+        return True
 
     def is_mended() -> bool:
-        noise = SURE * site.error * math.sqrt(1 + len(wrong))
-        return evidence.misfit(mended) <= noise + 1e-4 * evidence.misfit(site.gradient)
+        return at.misfit(mended) <= SURE * at.error * math.sqrt(1 + len(wrong)) + 1e-4 * at.misfit()
 
-    is_widespread = False
-    if len(free) <= _FEW:
-        is_widespread = sum(measure(index) for index in free.tolist()) > max(len(free) / 2, 2)
-        found, claimed = np.sort(mended), np.sort(site.gradient)
-        slack = evidence.rtol * np.abs(found) + SURE * site.error / evidence.scale[free].min()
-        if len(wrong) > 1 and (np.abs(found - claimed) <= slack).all():
-            text = "The gradient has the right numbers in the wrong places. Check its indexing."
-            return Finding("order", text + _table(evidence, wrong), sorted(wrong))
-    else:
-        while len(wrong) < _MOST_LOCATED and not is_widespread:
-            index = evidence.bisect(mended)
-            is_new = index not in wrong and measure(index)
-            if is_mended() or not (is_new or is_sure):
-                break
-            if len(wrong) <= 1:
-                sample = evidence.rng.choice(free, 8, replace=False).tolist()
-                is_widespread = sum(measure(index) for index in sample) >= 5
-            if not is_new:
-                break
+    is_widespread = is_few and sum(map(is_wrong, at.free.tolist())) > max(len(at.free) / 2, 2)
+    while not (is_few or is_widespread or len(wrong) >= _MOST_LOCATED or (wrong and is_mended())):
+        is_new = is_wrong(_bisect(at, mended))
+        if len(wrong) <= 1 and not is_mended() and (is_new or is_sure):
+            is_widespread = sum(map(is_wrong, at.rng.choice(at.free, 8, False).tolist())) >= 5
+        if not is_new:
+            break
 
-    if not wrong and not is_sure:
-        return None
+    wrong, where = sorted(set(wrong)), "" if at.is_at_x else " at a point near x"
+    lines = [
+        f"\n  {entry_name(index, at.function.shape)} is {at.gradient[index]:.4g}{where}, but "
+        f"measures {mended[index]:.4g}"
+        for index in wrong
+    ]
+    slack = SURE * at.error / at.scale[at.free].min()
+    if is_few and len(wrong) > 1 and np.allclose(*np.sort([mended, at.gradient]), at.rtol, slack):
+        text = "The gradient has the right numbers in the wrong places. Check its indexing."
+        return Finding("order", text + "".join(lines), wrong)
     if wrong and not is_widespread:
-        is_all = len(free) <= _FEW or evidence.misfit(mended) <= evidence.tolerance
-        is_all &= len(wrong) < _MOST_LOCATED or len(free) <= _FEW or is_mended()
-        return Finding(
-            "entries",
-            f"The gradient is wrong in {'' if is_all else 'at least '}{len(wrong)} of its "
-            f"{len(mended)} entries. Check the code that fills them in: a boundary, a branch, the "
-            f"range of a loop.{_table(evidence, wrong)}",
-            sorted(wrong),
+        is_all = is_few or is_mended() or (len(wrong) < _MOST_LOCATED and _explains(at, mended))
+        text = (
+            f"The gradient is wrong in {'at least ' * (not is_all)}{len(wrong)} of its {len(mended)} "
+            "entries. Check the code that fills them in: a boundary, a branch, the range of a loop."
         )
-    share = evidence.misfit(site.gradient) / evidence.size
-    percent = float(f"{100 * share:.2g}")
-    hint = " For an array-valued function, see that the Jacobian is not transposed."
-    return Finding(
-        "unknown",
-        f"The gradient is off by about {percent:g}%, and no sign, factor, order or few entries "
-        "account for it. Look for a missing term or link of the chain rule, a filter applied to "
-        "the gradient alone, or a solver's loose tolerance."
-        f"{hint if site.subject.is_array_valued else ''}"
-        f"{_table(evidence, dict(list(wrong.items())[:3]))}",
+        return Finding("entries", text + "".join(lines), wrong)
+    text = (
+        f"The gradient is off by about {float(f'{100 * at.misfit() / rms(at.slopes):.2g}'):g}%, "
+        "and no sign, factor, order or few entries account for it. Look for a missing term or link "
+        "of the chain rule, a filter applied to the gradient alone, or a solver's loose tolerance."
     )
-
-
-def _table(evidence: Evidence, measured: dict[int, float]) -> str:
-    site, where = evidence.site, "" if evidence.is_right_nearby else " at a point near x"
-    return "".join(
-        f"\n  {entry_name(index, site.subject.shape)} is {site.gradient[index]:.4g}{where}, but "
-        f"measures {measured[index]:.4g}"
-        for index in sorted(measured)
-    )
+    if at.function.weights.size > 1:
+        text += " For an array-valued function, see that the Jacobian is not transposed."
+    return Finding("unknown", text + "".join(lines[:3])) if wrong or is_sure else None

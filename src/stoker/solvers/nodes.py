@@ -4,7 +4,7 @@ Each node's derivative is made of the next node and torch's own operations: valu
 Hessian. So torch.func's transforms nest, and an order that the solver lacks is an error, not zeros.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,22 @@ def final(gradient: Tensor, error: Exception, *sources: Tensor) -> Tensor:
     node: Any = Refusal
     zero: Tensor = node.apply(error, *sources)
     return gradient + zero
+
+
+def graph_of(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> Iterator[Any]:
+    """Each node that leads to the outputs, as far back as the `stops`."""
+    seen, waiting = {None}, list[Any](each.grad_fn for each in outputs)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [] if node in stops else [each for each, _ in node.next_functions]
+
+
+def has_hessian(output: Tensor) -> bool:
+    """Whether a solver that was given `hessian=` had a part in this tensor."""
+    calls = (getattr(node, "call", None) for node in graph_of([output]))
+    return any(isinstance(call, Call) and call.solver.hessian for call in calls)
 
 
 class Node(Function):

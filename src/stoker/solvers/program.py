@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from stoker.messages import describe, name_of
 from stoker.solvers.arrays import Array, Indices, Shape
 from stoker.solvers.check import check_gradient
 from stoker.solvers.internals import function_of, tree_unflatten
-from stoker.solvers.nodes import Node
+from stoker.solvers.nodes import Node, graph_of
 from stoker.torch_internals import tensor_version
 
 TorchFunction = Callable[..., Any]
@@ -198,22 +197,14 @@ class Program:
         """The params and captured tensors that get a gradient, and the hand-written Functions."""
         params = {each.grad_fn: each for each in self.params if _needs_gradient(each)}
         inputs, names = [], set()
-        seen: set[Any] = {None}
-        waiting: list[Any] = [here.value.grad_fn, here.constraints.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if node in seen:
-                continue
-            seen.add(node)
+        for node in graph_of([here.value, here.constraints], params):
             if node in params:
                 inputs.append(params[node])
-                continue
-            if hasattr(node, "variable") and not isinstance(node, BackwardCFunction):
-                inputs.append(node.variable)
-            if not issubclass(function := function_of(node) or Node, Node):
+            elif not issubclass(function := function_of(node) or Node, Node):
                 names.add(function.__name__)
-            waiting += [each for each, _ in node.next_functions]
-        return [each for each in inputs if each is not here.x], names
+            elif function is Node and hasattr(node, "variable") and node.variable is not here.x:
+                inputs.append(node.variable)
+        return inputs, names
 
 
 def has_batch(param: object) -> bool:
