@@ -347,6 +347,47 @@ def test_float32_in_gives_float32_out_and_the_solve_is_in_float64():
     assert_close((result.x, p.grad), (p, torch.ones(1, 2)))
 
 
+class OnMps(torch.Tensor):
+    """Stands for a tensor on Apple's GPU, under `FakeMps`."""
+
+    device = torch.device("mps")
+
+
+class FakeMps(torch.overrides.TorchFunctionMode):
+    """Moves tensors to and from `OnMps`, and refuses float64 there, as MPS does."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        given = [*args, *(kwargs or {}).values()]
+        targets = {each.type for each in given if isinstance(each, torch.device)}
+
+        def real(each):
+            return torch.device("cpu") if isinstance(each, torch.device) else each
+
+        result = function(*map(real, args), **{k: real(v) for k, v in (kwargs or {}).items()})
+        if isinstance(result, torch.Tensor):
+            if result.dtype is torch.float64 and ("mps" in targets or isinstance(result, OnMps)):
+                raise TypeError("MPS has no float64")
+            if targets:
+                return result.as_subclass(OnMps if "mps" in targets else torch.Tensor)
+        return result
+
+
+def test_tensors_on_a_device_without_float64_are_solved_on_the_cpu_and_come_back():
+    p = leaf([0.5, 3], [2, 0.25], dtype=torch.float32)
+    with FakeMps():
+        on_mps = p.to(torch.device("mps"))
+        with pytest.raises(TypeError, match="MPS has no float64"):
+            on_mps.double()
+        arguments = distance, torch.zeros(2, 2, device=on_mps.device), on_mps
+        result = minimize(*arguments, bounds=(0, 1), batched=True)
+        result = minimize(*arguments, bounds=(0, 1), batched=True, start=result)
+    parts = result.x, result.value, result.status, result.multipliers.upper
+    assert [type(each) for each in parts] == [OnMps] * 4
+    result.x.as_subclass(torch.Tensor).sum().backward()
+    assert result.x.tolist() == [[0.5, 1], [1, 0.25]]
+    close(p.grad, [[1, 0], [0, 1]])
+
+
 def test_a_result_that_is_dropped_frees_its_graph_at_once():
     class Token: ...
 
@@ -451,7 +492,7 @@ def test_a_param_that_is_changed_in_place_is_refused():
         minimize(drifting, torch.zeros(2), leaf(1, 2), options={"max_iter": 3})
 
 
-def test_only_minimize_needs_cyipopt_and_nothing_needs_scipy():
+def test_only_minimize_needs_cyipopt_and_scipy():
     script = """
 import sys
 sys.modules["cyipopt"] = sys.modules["scipy"] = None

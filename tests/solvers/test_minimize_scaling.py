@@ -1,5 +1,8 @@
 """`minimize` on problems that are badly scaled, ill-conditioned or degenerate."""
 
+import contextlib
+import warnings
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -8,7 +11,7 @@ from test_differentiable import gradient_of, leaf
 from test_minimize import close, distance, randoms
 from torch.testing import assert_close
 
-from stoker.solvers import minimize
+from stoker.solvers import SolveError, minimize
 
 pytestmark = pytest.mark.ipopt
 
@@ -207,6 +210,39 @@ def test_a_state_and_a_control_bound_that_are_active_together_give_a_one_sided_s
     assert abs(right - left) > 0.5
     with pytest.warns(UserWarning, match="coincides with other.*The gradient is one-sided"):
         close(gradient_of(output, first), [right], atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_at_a_degenerate_vertex_the_gradient_is_a_true_slope_and_a_kink_is_warned_about(seed):
+    """Small whole numbers make limits coincide, repeat and vanish."""
+    rng = np.random.default_rng(seed)
+    size, count, curvature = rng.integers(1, 5), rng.integers(1, 8), rng.choice([0, 0.5])
+    rows = torch.tensor(rng.integers(-1, 2, (count, size + 2)), dtype=torch.float64)
+    target, weights = 3 * randoms(2, size, seed=seed).detach()
+
+    def outputs(p):
+        result = minimize(
+            lambda x, p: curvature * x @ x - target @ x,
+            torch.zeros(size),
+            p,
+            constraints=lambda x, p: rows[:, 2:] @ x - rows[:, 0].abs() - rows[:, 1] * p,
+            bounds=(-1, 1),
+            constraint_bounds=(None, 0),
+            options={"max_iter": 100},
+        )
+        return torch.stack([weights @ result.x, result.value])
+
+    p, slopes = leaf(0), []
+    middle = outputs(p)
+    for step in (1e-4, -1e-4):
+        with contextlib.suppress(SolveError), torch.no_grad():
+            slopes.append((outputs(p + step) - middle).sum().item() / step)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        middle.sum().backward()
+    matches = [p.grad.item() == pytest.approx(each, abs=1e-2) for each in slopes]
+    assert any(matches) if slopes else p.grad.isnan()
+    assert warned or matches == [True, True]
 
 
 def test_the_slope_is_that_of_the_feasible_side():

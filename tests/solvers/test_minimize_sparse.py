@@ -11,7 +11,7 @@ from test_minimize import close, distance, nearest, randoms
 from torch.autograd.functional import jacobian
 
 from benchmarks.solver_problems import CASADI_OPTIONS, van_der_pol, van_der_pol_in_casadi
-from stoker.solvers import differentiable, minimize
+from stoker.solvers import SolveError, differentiable, minimize
 from stoker.solvers.sparsity import Jacobian, SparseDerivative
 
 pytestmark = pytest.mark.ipopt
@@ -53,7 +53,7 @@ STRUCTURES = {
 def test_a_jacobian_equals_autograds_in_few_products_and_has_no_needless_entry(name):
     function, x, products = STRUCTURES[name], randoms(400, seed=1), []
     probe = jacobian_at(function, randoms(400))
-    pattern, values = SparseDerivative(probe, [probe], 10**6).read(
+    pattern, values = SparseDerivative(probe, [probe], 10**6, "{}").read(
         jacobian_at(function, x, products)
     )
     expected = jacobian(function, x, vectorize=True).reshape(-1, 400).numpy()
@@ -66,7 +66,7 @@ def test_a_jacobian_equals_autograds_in_few_products_and_has_no_needless_entry(n
 def test_finding_a_pattern_takes_products_by_the_logarithm_of_its_size(name):
     products = []
     probe = jacobian_at(STRUCTURES[name], randoms(20_000), products)
-    SparseDerivative(probe, [probe], 10**6)
+    SparseDerivative(probe, [probe], 10**6, "{}")
     assert sum(products) < 400
 
 
@@ -76,7 +76,7 @@ def test_an_entry_that_the_probes_missed_is_found_at_the_point_that_has_it(size)
         return x**2 + size * (x.roll(77) - 5).relu()
 
     probe, x = jacobian_at(function, randoms(400).clamp(max=4)), randoms(400, seed=1).detach()
-    derivative = SparseDerivative(probe, [probe], 10**6)
+    derivative = SparseDerivative(probe, [probe], 10**6, "{}")
     assert len(derivative.read(jacobian_at(function, x))[0].keys) == 400
     x[123] = 6
     found = dense(*derivative.read(jacobian_at(function, x)))
@@ -88,7 +88,7 @@ def test_rounding_in_float32_is_not_taken_for_new_entries_at_every_point():
         return STRUCTURES["banded"](x.float()).double()
 
     probe, products = jacobian_at(function, randoms(400)), []
-    derivative = SparseDerivative(probe, [probe], 10**6)
+    derivative = SparseDerivative(probe, [probe], 10**6, "{}")
     derivative.read(jacobian_at(function, randoms(400, seed=1)))
     for seed in range(2, 7):
         derivative.read(jacobian_at(function, randoms(400, seed=seed), products))
@@ -274,3 +274,16 @@ def test_no_result_depends_on_an_earlier_call_or_on_the_global_rng():
     assert torch.equal(state, torch.get_rng_state())
     torch.manual_seed(5), np.random.seed(5)
     assert all(map(torch.equal, before, solved((0, 1))))
+
+
+def test_a_mesh_that_is_large_enough_for_a_randomized_ordering_gives_the_same_bits_twice():
+    def last_iterate():
+        with pytest.raises(SolveError, match="maximum number") as caught:
+            minimize(energy, torch.zeros_like(load), bounds=(-0.3, 0.3), options={"max_iter": 3})
+        return caught.value.x
+
+    def energy(x):
+        return (x.diff(dim=0) ** 2).sum() + (x.diff(dim=1) ** 2).sum() + distance(x, load)
+
+    load = randoms(120, 120).detach()
+    assert torch.equal(last_iterate(), last_iterate())

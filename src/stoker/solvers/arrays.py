@@ -18,8 +18,7 @@ Shape = tuple[int, ...]
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
     """A contiguous copy: in float64, unless the tensor holds integers or booleans."""
-    if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
-        tensor = tensor.float()
+    tensor = tensor.float() if tensor.dtype is torch.bfloat16 else tensor  # NumPy has no such type.
     dtype = np.float64 if tensor.is_floating_point() else None
     return np.array(tensor.numpy(force=True), dtype, order="C")
 
@@ -27,9 +26,7 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor that takes over the array."""
     tensor = torch.from_numpy(array)
-    if dtype is torch.float64 and device.type == "cpu":
-        return tensor
-    return tensor.to(device, dtype)
+    return tensor if dtype is torch.float64 and device.type == "cpu" else tensor.to(device, dtype)
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -63,22 +60,17 @@ def fits(found: Shape, *parts: Shape) -> bool:
     found = _squeezed(found)
     if not parts:
         return not found
-    for form in (_squeezed(parts[0]), _squeezed((math.prod(parts[0]),))):
-        if found[: len(form)] == form and fits(found[len(form) :], *parts[1:]):
-            return True
-    return False
+    forms = _squeezed(parts[0]), _squeezed((math.prod(parts[0]),))
+    return any(found[: len(f)] == f and fits(found[len(f) :], *parts[1:]) for f in forms)
 
 
 def shaped(result: Any, source: object, *parts: Shape) -> Array:
     """`owned`, in the shape that the parts make together."""
-    array = owned(result, source)
-    shape = sum(parts, ())
-    if array.shape == shape:
-        return array
-    if not fits(array.shape, *parts):
+    array, shape = owned(result, source), sum(parts, ())
+    if array.shape != shape and not fits(array.shape, *parts):
         hint = " Transpose it." if array.shape[::-1] == shape else ""
         raise ValueError(f"{source} returned shape {array.shape}, but {shape} is expected.{hint}")
-    return array.reshape(shape)
+    return array if array.shape == shape else array.reshape(shape)
 
 
 def length(values: Array) -> float:

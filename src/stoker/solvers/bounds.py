@@ -13,8 +13,7 @@ Bounds = tuple[Any, Any]
 
 def read_bounds(bounds: Bounds | None, shape: Shape, name: str = "bounds") -> tuple[Array, Array]:
     """The lower and the upper bounds, flat, and infinite where there is none."""
-    if bounds is None:
-        bounds = None, None
+    bounds = (None, None) if bounds is None else bounds
     if _is_per_entry(bounds, name):
         raise TypeError(
             f"{name}= is {describe(bounds)}, which looks like SciPy's pair for each entry. Give "
@@ -61,12 +60,10 @@ def _side(side: Any, no_bound: float, shape: Shape, label: str) -> Array:
                 f"{label} needs a gradient, but bounds are constants. Detach it, or move it into a "
                 "constraint: constraints=lambda x, limit: x - limit, constraint_bounds=(None, 0)."
             )
-        return (
-            no_bound if value is None else to_array(value) if isinstance(value, Tensor) else value
-        )
+        value = no_bound if value is None else value
+        return to_array(value) if isinstance(value, Tensor) else value
 
-    values = np.array(plain(side), np.float64)
-    size = int(np.prod(shape))
+    values, size = np.array(plain(side), np.float64), int(np.prod(shape))
     try:
         flat = values if values.shape == (size,) else np.broadcast_to(values, shape).flatten()
     except ValueError:

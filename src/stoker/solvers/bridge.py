@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +10,10 @@ from torch import Tensor
 
 from stoker.messages import describe
 from stoker.solvers import compiling
-from stoker.solvers.call import Call, Place
+from stoker.solvers.call import Call, Slot
 from stoker.solvers.internals import is_forward_mode, is_transforming
 from stoker.solvers.nodes import evaluate
-from stoker.solvers.problems import Callback
-from stoker.solvers.solver import Solver
+from stoker.solvers.solver import Callback, Solver
 
 
 def differentiable(
@@ -47,11 +47,8 @@ class Differentiable:
     """What `differentiable` returns."""
 
     def __init__(self, *given: Any) -> None:
-        objective, gradient, hessian, jacobian, vjp = self._given = given
-        self._solver = Solver(
-            objective, gradient=gradient, hessian=hessian, jacobian=jacobian, vjp=vjp
-        )
-        self._key = compiling.enrol(self._solver)
+        self._given, self._solver, objective = given, Solver(*given), given[0]
+        self._key = compiling.register(self._solver)
         if inspect.isfunction(objective):  # For use as a decorator
             self.__module__, self.__doc__ = objective.__module__, objective.__doc__
             self.__name__ = objective.__name__
@@ -59,28 +56,25 @@ class Differentiable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs and any(isinstance(each, Tensor) for each in kwargs.values()):
             args, kwargs = self._by_position(args, kwargs)
-        others = list(args)
-        places: list[Place] = []
-        tensors: list[Tensor] = []
-        has_variable = False
-        arguments: list[tuple[Place, Any]] = [*enumerate(args), *kwargs.items()]
-        for place, each in arguments:
+        others, slots, tensors, has_variable = list(args), [], [], False
+        arguments: list[tuple[Slot, Any]] = [*enumerate(args), *kwargs.items()]
+        for slot, each in arguments:
             if isinstance(each, Tensor):
                 if each.is_complex():
                     raise TypeError(
-                        f"argument {place} is {describe(each)}, but a solver takes real numbers. "
+                        f"argument {slot} is {describe(each)}, but a solver takes real numbers. "
                         "Pass torch.view_as_real(x)."
                     )
-                places.append(place)
+                slots.append(slot)
                 tensors.append(each)
-                if isinstance(place, int):
-                    others[place] = None
+                if isinstance(slot, int):
+                    others[slot] = None
                     has_variable |= each.is_floating_point()
                 else:
-                    kwargs[place] = None
+                    kwargs[slot] = None
             elif isinstance(each, list | tuple | dict) and _hides_a_gradient(each):
                 raise TypeError(
-                    f"argument {place} is a {type(each).__name__} that holds a tensor which needs "
+                    f"argument {slot} is a {type(each).__name__} that holds a tensor which needs "
                     "a gradient, and would get none. Pass the tensor as an argument of its own."
                 )
         if not has_variable:
@@ -90,18 +84,15 @@ class Differentiable:
                 "Write torch.as_tensor(x, dtype=torch.float64)."
             )
         if not torch.compiler.is_compiling():
-            return self._evaluate(others, kwargs, places, tensors)
+            return self._evaluate(others, kwargs, slots, tensors)
         # The operator has no rules for transforms, and its tangent would silently be zero.
         if is_transforming() or is_forward_mode() or not compiling.can_trace([others, kwargs]):
-            disable: Any = torch.compiler.disable
-            value: Tensor = disable(self._evaluate)(others, kwargs, places, tensors)
-            return value
-        return compiling.traced(self._key, others, kwargs, places, tensors)
+            disable: Callable[..., Callable[..., Tensor]] = torch.compiler.disable
+            return disable(self._evaluate)(others, kwargs, slots, tensors)
+        return compiling.traced(self._key, others, kwargs, slots, tensors)
 
-    def _evaluate(
-        self, args: list[Any], kwargs: dict[str, Any], places: list[Place], tensors: list[Tensor]
-    ) -> Tensor:
-        return evaluate(Call(self._solver, args, kwargs, places), *tensors)
+    def _evaluate(self, args: Any, kwargs: Any, slots: list[Slot], tensors: list[Tensor]) -> Tensor:
+        return evaluate(Call(self._solver, args, kwargs, slots), *tensors)
 
     def _by_position(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

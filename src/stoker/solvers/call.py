@@ -1,5 +1,6 @@
 """The NumPy side of one use of a solver: calls it, and checks what it returns."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +15,15 @@ from stoker.solvers.solver import Role, Solver
 
 Derivatives = tuple[Tensor | None, ...]
 """One for each tensor of a call, or None where there is none."""
-Place = int | str
+Slot = int | str
 """An argument's position or keyword."""
 
 _serials = itertools.count()
+_BLOCKS = "[[xx, xy], [yx, yy]]"
 
 
 class Call:
-    """One use of a solver: its arguments, but for the tensors, which go into `places`.
+    """One use of a solver: its arguments, but for the tensors, which go into `slots`.
 
     A solver's derivative is often that of its latest objective call. So the gradient is taken at
     once if it is `wanted`, and before any later derivative the solver is brought back to the point.
@@ -33,30 +35,26 @@ class Call:
     shape: Shape = ()
 
     def __init__(
-        self, solver: Solver, args: Sequence[Any], kwargs: dict[str, Any], places: Sequence[Place]
+        self, solver: Solver, args: Sequence[Any], kwargs: dict[str, Any], slots: Sequence[Slot]
     ) -> None:
-        self.solver = solver
-        self.args, self.kwargs, self.places = args, kwargs, places
+        self.solver, self.args, self.kwargs, self.slots = solver, args, kwargs, slots
         self._serial = next(_serials)
         self._jacobians: dict[object, Derivatives] = {}
         self._hessians: dict[object, Tensor] = {}
-        self._arrays: dict[Place, Any] = {}
+        self._arrays: dict[Slot, Any] = {}
 
     def variables(self, tensors: Sequence[Tensor]) -> list[int]:
         """Which of the tensors a derivative may be given for."""
-        return [
-            index
-            for index, tensor in enumerate(tensors)
-            if tensor.is_floating_point() and isinstance(self.places[index], int)
-        ]
+        pairs = enumerate(self.slots)
+        return [i for i, slot in pairs if isinstance(slot, int) and tensors[i].is_floating_point()]
 
     def value(self, tensors: Sequence[Tensor]) -> Tensor:
         value = self._evaluate(tensors, self.wanted)
         if self.wanted and (self.solver.vjp or self.solver.hessian):
             # These run later, when the caller may have refilled an array for another use.
-            arguments: list[tuple[Place, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+            arguments: list[tuple[Slot, Any]] = [*enumerate(self.args), *self.kwargs.items()]
             self._arrays = {
-                place: each.copy("K") for place, each in arguments if isinstance(each, np.ndarray)
+                slot: each.copy("K") for slot, each in arguments if isinstance(each, np.ndarray)
             }
         return to_tensor(value, *result_type(tensors))
 
@@ -72,7 +70,7 @@ class Call:
 
     def vjp(self, tensors: Sequence[Tensor], upstream: Tensor) -> Derivatives:
         assert self.solver.vjp is not None
-        if self.solver.position.point != self._point(tensors):
+        if self.solver.latest.point != self._point(tensors):
             self._evaluate(tensors, with_jacobians=False)
         result = self._run(self.solver.vjp, tensors, to_array(upstream))
         return self._split(result, self.solver.vjp, tensors, ())
@@ -84,24 +82,33 @@ class Call:
             raise self.solver.no_second_derivative()
         point = self._point(tensors)
         if point not in self._hessians:
-            if self.solver.position.point != point:
+            if self.solver.latest.point != point:
                 self._evaluate(tensors, with_jacobians=True)
             shapes = [tuple(tensors[index].shape) for index in self.variables(tensors)]
             matrix = _square(self._run(role, tensors), role, shapes)
             dtype, device = result_type(tensors)
-            self._hessians[point] = to_tensor(matrix, _at_least_single(dtype), device)
+            self._hessians[point] = to_tensor(matrix, at_least_single(dtype), device)
         return self._hessians[point]
 
+    def pick(self, parts: Derivatives, wanted: Sequence[bool], upstream: Tensor | None) -> Any:
+        """The wanted derivatives, times `upstream` if there is one, and None for the others."""
+        picked: list[Tensor | None] = [None] * len(parts)
+        for index in itertools.compress(range(len(parts)), wanted):
+            if (part := parts[index]) is None:
+                raise self.no_derivative(index)
+            picked[index] = part if upstream is None else pull_back(upstream, part)
+        return picked
+
     def no_derivative(self, index: int) -> ValueError:
-        place = self.places[index]
-        if isinstance(place, str):
+        slot = self.slots[index]
+        if isinstance(slot, str):
             return ValueError(
-                f"the tensor given as {place}= needs a gradient, but only positional arguments of "
+                f"the tensor given as {slot}= needs a gradient, but only positional arguments of "
                 f"{self.solver.objective} get one. Pass it by position, or detach it."
             )
         role = self.solver.jacobian or self.solver.vjp or self.solver.objective
         return ValueError(
-            f"argument {place} (counting from 0) needs a gradient, but {role} returned none for "
+            f"argument {slot} (counting from 0) needs a gradient, but {role} returned none for "
             "it. Return a tuple with an array for each floating-point tensor, or detach that one."
         )
 
@@ -113,20 +120,20 @@ class Call:
     def _run(self, role: Role, tensors: Sequence[Tensor], *more: Array) -> Any:
         # Fresh copies each time, since a callable may change its arguments.
         args, kwargs = list(self.args), self.kwargs
-        arrays = [*zip(self.places, map(to_array, tensors), strict=True)]
-        for place, kept in self._arrays.items():
-            given = args[place] if isinstance(place, int) else kwargs[place]
+        arrays = [*zip(self.slots, map(to_array, tensors), strict=True)]
+        for slot, kept in self._arrays.items():
+            given = args[slot] if isinstance(slot, int) else kwargs[slot]
             if given.tobytes() != kept.tobytes():
-                arrays.append((place, kept))
-        for place, array in arrays:
-            if isinstance(place, int):
-                args[place] = array
+                arrays.append((slot, kept))
+        for slot, array in arrays:
+            if isinstance(slot, int):
+                args[slot] = array
             else:
-                kwargs = {**kwargs, place: array}
+                kwargs = {**kwargs, slot: array}
         try:
             return role.function(*args, *more, **kwargs)
         except Exception as error:
-            self.solver.position.point = None
+            self.solver.latest.point = None
             given = ", ".join(describe(each) for each in (*args, *more))
             error.add_note(f"Raised by {role}, which differentiable() called with {given}.")
             raise
@@ -134,7 +141,7 @@ class Call:
     def _evaluate(self, tensors: Sequence[Tensor], with_jacobians: bool) -> Array:
         solver, point = self.solver, self._point(tensors)
         result = self._run(solver.objective, tensors)
-        solver.position.point = point
+        solver.latest.point = point
         if solver.returns_pair:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(
@@ -176,7 +183,7 @@ class Call:
             if len(variables) > 1 or any(each is None for each in result):
                 parts = list(result)
             if len(parts) == len(self.args):
-                parts = [parts[int(self.places[index])] for index in variables]
+                parts = [parts[int(self.slots[index])] for index in variables]
             if len(parts) > len(variables):
                 raise ValueError(
                     f"{source} returned {len(parts)} arrays for {len(variables)} floating-point "
@@ -185,14 +192,10 @@ class Call:
         derivatives: list[Tensor | None] = [None] * len(tensors)
         for index, part in zip(variables, parts, strict=False):
             if part is not None or result is None:
-                tensor = tensors[index]
-                label = (
-                    source
-                    if len(variables) == 1
-                    else f"{source}, for argument {self.places[index]},"
-                )
+                tensor, slot = tensors[index], self.slots[index]
+                label = source if len(variables) == 1 else f"{source}, for argument {slot},"
                 array = shaped(part, label, rows, tuple(tensor.shape))
-                derivatives[index] = to_tensor(array, _at_least_single(tensor.dtype), tensor.device)
+                derivatives[index] = to_tensor(array, at_least_single(tensor.dtype), tensor.device)
         return tuple(derivatives)
 
     def _row_by_row(self, tensors: Sequence[Tensor]) -> Derivatives:
@@ -208,16 +211,21 @@ class Call:
         )
 
 
+def pull_back(upstream: Tensor, jacobian: Tensor) -> Tensor:
+    if not upstream.dim():
+        return (upstream if upstream.is_cpu else upstream.to(jacobian.device)) * jacobian
+    product = upstream.to(jacobian).reshape(-1) @ jacobian.reshape(upstream.numel(), -1)
+    return product.reshape(jacobian.shape[upstream.dim() :])
+
+
 def result_type(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     """The widest floating type among the tensors, and the device of the first that has one."""
     first, *others = [tensor for tensor in tensors if tensor.is_floating_point()]
-    dtype = first.dtype
-    for tensor in others:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-    return dtype, first.device
+    dtypes = [each.dtype for each in others] if others else ()
+    return functools.reduce(torch.promote_types, dtypes, first.dtype), first.device
 
 
-def _at_least_single(dtype: torch.dtype) -> torch.dtype:
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
     """A derivative may leave half precision's range, and come back when it is multiplied."""
     return dtype if dtype is torch.float64 else torch.float32
 
@@ -226,26 +234,16 @@ def _square(result: Any, role: Role, shapes: list[Shape]) -> Array:
     sizes = [int(np.prod(shape)) for shape in shapes]
     if len(shapes) > 1 and isinstance(result, tuple | list):
         if any(not isinstance(row, tuple | list) or len(row) != len(result) for row in result):
-            raise ValueError(
-                f"{role} returned blocks that do not make a square: [[xx, xy], [yx, yy]]."
-            )
-        result = np.block(
-            [
-                [
-                    shaped(block, role, above, beside).reshape(height, -1)
-                    for block, beside in zip(row, shapes, strict=False)
-                ]
-                for row, above, height in zip(result, shapes, sizes, strict=False)
-            ]
-        )
+            raise ValueError(f"{role} returned blocks that do not make a square: {_BLOCKS}.")
+        span = range(min(len(result), len(shapes)))
+        blocks = [[shaped(result[i][j], role, shapes[i], shapes[j]) for j in span] for i in span]
+        result = np.block([[each.reshape(sizes[i], -1) for each in blocks[i]] for i in span])
     matrix = owned(result, role)
     forms = [shapes[0], *((size,) for size in itertools.accumulate(sizes))]
     form = next((form for form in forms if fits(matrix.shape, form, form)), None)
     if form is None:
-        raise ValueError(
-            f"{role} returned shape {matrix.shape}, but the whole matrix, "
-            f"{(sum(sizes), sum(sizes))}, is expected."
-        )
+        expected = f"the whole matrix, {(sum(sizes), sum(sizes))}, is expected"
+        raise ValueError(f"{role} returned shape {matrix.shape}, but {expected}.")
     matrix = matrix.reshape(int(np.prod(form)), -1)
     largest = sorted(np.abs(half).max() for half in (np.tril(matrix, -1), np.triu(matrix, 1)))
     if largest[0] == 0 and largest[1] > 1e-8 * np.abs(matrix).max():

@@ -39,11 +39,7 @@ class GradientCheck:
 
 
 def check_gradient(
-    function: Callable[[Tensor], Tensor] | Any,
-    x: Any,
-    *,
-    bounds: Bounds | None = None,
-    rtol: float = 2e-3,
+    function: Any, x: Any, *, bounds: Bounds | None = None, rtol: float = 2e-3
 ) -> GradientCheck:
     """Compare the gradient of `function` with its values, at `x` and near it, and name any mistake.
 
@@ -78,44 +74,42 @@ def check_gradient(
     if (lower == upper).all():
         raise ValueError("bounds= fixes every entry of x, so there is nothing to check.")
 
-    evaluations = 0
+    searches, point = [], np.clip(point, lower, upper)
 
-    def check(function: Callable[[Tensor], Tensor]) -> tuple[Finding | None, Search]:
-        nonlocal evaluations
-        inside = np.clip(point, lower, upper)
-        search = Search(CheckedFunction(function, like, inside), inside, lower, upper, rtol)
-        finding = search.run()
-        evaluations += search.function.evaluations
-        return finding, search
+    def check(function: Any) -> Finding | None:
+        searches.append(Search(CheckedFunction(function, like, point), point, lower, upper, rtol))
+        return searches[-1].run()
 
     with fork_rng(), torch.inference_mode(False), torch.enable_grad():
-        (finding, search), what = check(function), "The gradient is right"
-        if finding and _has_symmetric_gradient(search):
-            finding, search = check(lambda x: function((x + x.mT) / 2))
+        finding, what = check(function), "The gradient is right"
+        if finding and _has_symmetric_gradient(searches[0]):
+            finding = check(lambda x: function((x + x.mT) / 2))
             what = "For symmetric matrices, which the function expects, the gradient is right"
-        if not finding and has_hessian(search.function.first[1]):
+        if not finding and has_hessian(searches[0].function.first[1]):
             with contextlib.suppress(NotImplementedError):  # Another part of the function has none.
-                finding, what = check(_gradient_of(function))[0], f"{what}, as is the Hessian"
+                finding, what = check(_gradient_of(function)), f"{what}, as is the Hessian"
                 text = "The gradient is right, but hessian= is not. As the gradient's own Jacobian:"
                 finding = finding and Finding("hessian", f"{text} {finding.text}", finding.indices)
+    evaluations = sum(each.function.evaluations for each in searches)
     if finding:
         return GradientCheck(False, finding.cause, list(finding.indices), evaluations, finding.text)
-    text = f"{what}, to within {100 * search.resolution:.2g}% of its length."
-    if search.resolution > 0.3:
+    text = f"{what}, to within {100 * searches[-1].resolution:.2g}% of its length."
+    if searches[-1].resolution > 0.3:
         text = "The gradient's sign and size are right. Noise in the value hides anything else."
     return GradientCheck(True, None, [], evaluations, text)
 
 
 def _has_symmetric_gradient(search: Search) -> bool:
-    """Whether x is symmetric, and so is the gradient where the input is not, as cholesky's is."""
+    """Whether x and its bounds are symmetric, and the gradient even near x, as cholesky's is."""
     shape = search.function.shape
     if len(shape) < 2 or not 1 < shape[-1] == shape[-2] or search.near is None:
         return False
-    matrices = (each.reshape(shape) for each in (search.x, search.near.gradient))
+    arrays = search.x, search.near.gradient, np.arctan(search.lower), np.arctan(search.upper)
+    matrices = (each.reshape(shape) for each in arrays)
     return all(length(m - m.swapaxes(-1, -2)) <= 1e-5 * length(m) for m in matrices)
 
 
-def _gradient_of(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _gradient_of(function: Any) -> Callable[[Tensor], Tensor]:
     @torch.enable_grad()
     def gradient(x: Tensor) -> Tensor:
         output = function(x.requires_grad_().clone())

@@ -41,8 +41,7 @@ class CheckedFunction:
             # With no graph a solver skips its gradient, but the function may use autograd itself.
             with torch.no_grad(), contextlib.suppress(Undefined):
                 return self.forward(point)[1]
-        output = self.forward(point)[1]
-        self._needs_graph = True
+        output, self._needs_graph = self.forward(point)[1], True
         return output
 
     def forward(self, point: Array) -> tuple[Tensor, Tensor]:

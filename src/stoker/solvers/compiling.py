@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.solvers.call import Call, Place, result_type
-from stoker.solvers.internals import run_while_tracing
-from stoker.solvers.nodes import final, pull_back
+from stoker.solvers.call import Call, Derivatives, Slot, at_least_single, pull_back, result_type
+from stoker.solvers.internals import run_while_tracing, tree_flatten
+from stoker.solvers.nodes import last_derivative
 from stoker.solvers.solver import Solver
 
 TRACES_OBJECTS = not torch.__version__.startswith("2.11.")
@@ -29,7 +29,7 @@ _solvers: weakref.WeakValueDictionary[str, Solver] = weakref.WeakValueDictionary
 _sites: weakref.WeakKeyDictionary[Solver, list[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
-def enrol(solver: Solver) -> str:
+def register(solver: Solver) -> str:
     key = next(_keys)
     _solvers[key], _sites[solver] = solver, []
     return key
@@ -37,60 +37,46 @@ def enrol(solver: Solver) -> str:
 
 def can_trace(value: object) -> bool:
     """Whether the compiler can hand these arguments to `_new_site`."""
-    if TRACES_OBJECTS or isinstance(value, _PLAIN):
-        return True
-    if isinstance(value, list | tuple | dict):
-        return all(map(can_trace, value.values() if isinstance(value, dict) else value))
-    return False
+    return TRACES_OBJECTS or all(isinstance(each, _PLAIN) for each in tree_flatten(value)[0])
 
 
 def traced(
-    key: str, args: list[Any], kwargs: dict[str, Any], places: list[Place], tensors: list[Tensor]
+    key: str, args: list[Any], kwargs: dict[str, Any], slots: list[Slot], tensors: list[Tensor]
 ) -> Tensor:
     """What the compiler sees of a call."""
     # Numbers and arrays travel as tensors, so that a new value needs no new graph.
     carried, data, fixed, objects = [], [], [], []
-    for place, each in [*enumerate(args), *kwargs.items()]:
+    for slot, each in [*enumerate(args), *kwargs.items()]:
         if isinstance(each, np.ndarray):
-            carried.append((place, False))
+            carried.append((slot, False))
             data.append(torch.as_tensor(each))
         elif isinstance(each, int | float) and not isinstance(each, bool):
             dtype = torch.float64 if isinstance(each, float) else torch.int64
-            carried.append((place, True))
+            carried.append((slot, True))
             data.append(torch.ones((), dtype=dtype) * each)
         else:
-            fixed.append(place)
+            fixed.append(slot)
             objects.append(each)
             if not isinstance(each, str | bool | tuple | list | dict | None):
                 id(each)  # Makes the compiler trace again for another object.
-    site = _new_site(key, len(args), tuple(places), tuple(carried), tuple(fixed), *objects)
+    layout = len(args), tuple(slots), tuple(carried), tuple(fixed)
+    site, is_scalar, has_vjp = _new_site(key, *layout, *objects)
     shape: tuple[int, ...] = ()
-    if not _is_scalar(key):
+    if not is_scalar:
         for each in (*tensors, *data):
             for length in each.shape:
                 operator.index(length)  # Likewise for another shape, on which the value's depends.
         shape = _shape_of_value(key, site, len(tensors), *tensors, *data)
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    outputs = _solve(tensors, data, key, site, list(shape), wanted, _has_vjp(key))
-    value: Tensor = outputs[0]
+    value: Tensor = _solve(tensors, data, key, site, list(shape), wanted, has_vjp)[0]
     return value
 
 
 @run_while_tracing
-def _is_scalar(key: str) -> bool:
-    return _solvers[key].is_scalar
-
-
-@run_while_tracing
-def _has_vjp(key: str) -> bool:
-    return _solvers[key].vjp is not None
-
-
-@run_while_tracing
-def _new_site(key: str, *site: Any) -> int:
-    sites = _sites[_solvers[key]]
-    sites.append(site)
-    return len(sites) - 1
+def _new_site(key: str, *site: Any) -> tuple[int, bool, bool]:
+    solver = _solvers[key]
+    _sites[solver].append(site)
+    return len(_sites[solver]) - 1, solver.is_scalar, solver.vjp is not None
 
 
 @run_while_tracing
@@ -100,29 +86,20 @@ def _shape_of_value(key: str, site: int, count: int, *tensors: Tensor) -> tuple[
 
 def _call(key: str, site: int, data: Sequence[Tensor]) -> Call:
     solver = _solvers[key]
-    count, places, carried, fixed, *objects = _sites[solver][site]
+    count, slots, carried, fixed, *objects = _sites[solver][site]
     values = dict(zip(fixed, objects, strict=True))
-    for (place, is_number), tensor in zip(carried, data, strict=True):
-        values[place] = tensor.item() if is_number else tensor.numpy(force=True).copy()
-    args = [values.pop(place) for place in range(count)]
-    return Call(solver, args, values, places)
+    for (slot, is_number), tensor in zip(carried, data, strict=True):
+        values[slot] = tensor.item() if is_number else tensor.numpy(force=True).copy()
+    return Call(solver, [values.pop(slot) for slot in range(count)], values, slots)
 
 
-def _picked(call: Call, parts: Sequence[Tensor | None], wanted: list[bool]) -> list[Tensor]:
-    picked = []
-    for index in itertools.compress(itertools.count(), wanted):
-        part = parts[index]
-        if part is None:
-            raise call.no_derivative(index)
-        picked.append(part)
-    return picked
+def _picked(call: Call, parts: Derivatives, wanted: list[bool]) -> list[Tensor]:
+    return [each for each in call.pick(parts, wanted, None) if each is not None]
 
 
 def _empty_derivatives(tensors: list[Tensor], rows: list[int], wanted: list[bool]) -> list[Tensor]:
-    return [
-        each.new_empty([*rows, *each.shape], dtype=torch.promote_types(each.dtype, torch.float32))
-        for each in itertools.compress(tensors, wanted)
-    ]
+    chosen = itertools.compress(tensors, wanted)
+    return [t.new_empty([*rows, *t.shape], dtype=at_least_single(t.dtype)) for t in chosen]
 
 
 @torch.library.custom_op("stoker::solve", mutates_args=())
@@ -156,19 +133,14 @@ def _(tensors: Any, data: Any, key: Any, site: Any, shape: Any, wanted: Any, has
 
 @torch.library.custom_op("stoker::solver_vjp", mutates_args=())
 def _vjp(
-    upstream: Tensor,
-    tensors: list[Tensor],
-    data: list[Tensor],
-    key: str,
-    site: int,
-    wanted: list[bool],
+    grad: Tensor, tensors: list[Tensor], data: list[Tensor], key: str, site: int, wanted: list[bool]
 ) -> list[Tensor]:
     call = _call(key, site, data)
-    return _picked(call, call.vjp(tensors, upstream), wanted)
+    return _picked(call, call.vjp(tensors, grad), wanted)
 
 
 @_vjp.register_fake
-def _(upstream: Any, tensors: Any, data: Any, key: Any, site: Any, wanted: Any) -> Any:
+def _(grad: Any, tensors: Any, data: Any, key: Any, site: Any, wanted: Any) -> Any:
     return _empty_derivatives(tensors, [], wanted)
 
 
@@ -187,7 +159,7 @@ def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
     else:
         parts = [pull_back(upstream[0], jacobian) for jacobian in jacobians]
     error = NotImplementedError("a compiled solver has no second derivative. Call it uncompiled.")
-    remaining = (final(part, error, *tensors) for part in parts)
+    remaining = (last_derivative(part, error, *tensors) for part in parts)
     gradients = [next(remaining) if each else None for each in ctx.wanted]
     # Torch takes an empty list for a list of tensors, and wants it back.
     return gradients, [None] * len(data), None, None, None if ctx.shape else [], None, None

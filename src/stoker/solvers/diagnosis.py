@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stoker.solvers.arrays import Array, Shape
 from stoker.solvers.differences import SURE, Slopes, rms
@@ -85,7 +86,7 @@ def _wrong_factor(at: Slopes, ratio: float, error: float) -> Finding:
         )
     if abs(ratio + 1) < 0.01 + SURE * error:
         return Finding("sign", "The gradient has the wrong sign. Negate it.")
-    count, factor = len(at.gradient), f"{1 / ratio:.3g}"
+    count, factor = len(at.gradient), f"{1 / ratio:.{4 if error < 1e-5 * abs(ratio) else 3}g}"
     hint = "Look for a constant or a change of units that only one of the two applies."
     if count > 2 and abs(abs(math.log(abs(ratio))) - math.log(count)) < 0.01:
         hint = f"x has {count} entries: one of the two takes a mean where the other takes a sum."
@@ -99,10 +100,7 @@ def _rearrangements(gradient: Array, shape: Shape) -> Iterator[tuple[Array, str]
     grids = [(rows, count // rows) for rows in range(2, count // 2 + 1) if not count % rows]
     for grid in grids:
         fix = f"gradient.reshape{grid}.T.ravel()"
-        yield (
-            gradient.reshape(grid).T,
-            f"transposed, as by mixing C and Fortran order. Return {fix}",
-        )
+        yield gradient.reshape(grid).T, f"transposed, as between C and Fortran order. Return {fix}"
     for axes in itertools.permutations(range(len(shape))) if 2 < len(shape) <= 5 else ():
         stored = tuple(shape[axes.index(axis)] for axis in range(len(shape)))
         fix = f"gradient.reshape{stored}.transpose{axes}"
@@ -122,7 +120,7 @@ def _order(at: Slopes) -> Finding | None:
     return Finding("order", text) if _explains(at, gradient.ravel()) else None
 
 
-def _part(direction: Array, entries: Sequence[int] | Array) -> Array:
+def _part(direction: Array, entries: ArrayLike) -> Array:
     return np.where(np.isin(np.arange(len(direction)), entries), direction, 0)
 
 
@@ -179,14 +177,15 @@ def _entries(at: Slopes, is_sure: bool) -> Finding | None:
         f"measures {mended[index]:.4g}"
         for index in wrong
     ]
-    slack = SURE * at.error / at.scale[at.free].min()
-    if is_few and len(wrong) > 1 and np.allclose(*np.sort([mended, at.gradient]), at.rtol, slack):
+    size, slack = len(mended), SURE * at.error / at.scale[at.free].min()
+    is_shuffle = np.allclose(np.sort(mended), np.sort(at.gradient), at.rtol, slack)
+    if is_few and len(wrong) > 1 and is_shuffle:
         text = "The gradient has the right numbers in the wrong places. Check its indexing."
         return Finding("order", text + "".join(lines), wrong)
     if wrong and not is_widespread:
         is_all = is_few or is_mended() or (len(wrong) < _MOST_LOCATED and _explains(at, mended))
         text = (
-            f"The gradient is wrong in {'at least ' * (not is_all)}{len(wrong)} of its {len(mended)} "
+            f"The gradient is wrong in {'at least ' * (not is_all)}{len(wrong)} of its {size} "
             "entries. Check the code that fills them in: a boundary, a branch, the range of a loop."
         )
         return Finding("entries", text + "".join(lines), wrong)

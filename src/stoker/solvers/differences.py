@@ -63,8 +63,8 @@ class Slopes:
 
     def slope_and_doubt(self, direction: Array) -> tuple[float, float]:
         """The slope, and how far a kink within the step can have moved it from the gradient's."""
-        ends = (Slopes(self.function, self.point + s * direction) for s in (self.step, -self.step))
-        ahead, behind = ends
+        step = self.step * direction
+        ahead, behind = (Slopes(self.function, self.point + each) for each in (step, -step))
         turn = (ahead.gradient + behind.gradient - 2 * self.gradient) * direction / 2
         # If the two ends agree there is no kink, and it is the middle that is out of line.
         spread = np.abs((ahead.gradient - behind.gradient) * direction).sum()
@@ -101,7 +101,7 @@ class Slopes:
         self.step, self.error = long.step * shares[errors.argmin()], errors.min()
 
     def misfits(self, gradient: Array) -> Array:
-        return self.slopes - self.directions[: len(self.slopes)] @ gradient
+        return np.asarray(self.slopes - self.directions[: len(self.slopes)] @ gradient)
 
     def misfit(self, gradient: Array | None = None) -> float:
         return rms(self.misfits(self.gradient if gradient is None else gradient))
@@ -109,8 +109,7 @@ class Slopes:
     @property
     def worst(self) -> Array:
         """The direction in which the claim is furthest off."""
-        direction: Array = self.directions[np.abs(self.misfits(self.gradient)).argmax()]
-        return direction
+        return self.directions[int(np.abs(self.misfits(self.gradient)).argmax()), :]
 
     @property
     def claimed(self) -> float:

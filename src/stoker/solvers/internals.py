@@ -1,5 +1,6 @@
-"""The private names of torch and cyipopt that the solvers need, each behind a function."""
+"""The private names of torch and cyipopt that the solvers need."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,18 +9,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_unflatten"]
 
-
-def is_transforming() -> bool:
-    """Whether a transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+set_forward_mode = forward_ad._set_fwd_grad_enabled
 
 
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
-
-
-def enable_forward_mode() -> Any:
-    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def function_of(node: object) -> type | None:
@@ -33,7 +28,6 @@ def run_while_tracing(function: Any) -> Any:
     return function
 
 
-def cyipopt_size(problem: object) -> int | None:
-    """The number of variables of a `cyipopt.Problem`. None for any other object."""
-    size = getattr(problem, "_Problem__n", None)
-    return size if isinstance(size, int) else None
+def cyipopt_size(problem: object) -> object:
+    """The number of variables of a `cyipopt.Problem`."""
+    return getattr(problem, "_Problem__n", None)

@@ -1,16 +1,14 @@
 """One run of IPOPT. The members of a batch are stacked into a single block-diagonal problem."""
 
-import importlib
+import contextlib
 import numbers
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stoker.solvers.arrays import Array, Indices, Mask
 from stoker.solvers.nlp import NLP
-from stoker.solvers.sparsity import Pattern
 
 _PUSHES = "bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push"
 _FAILURES = {
@@ -24,6 +22,8 @@ _FAILURES = {
     "constraints, or start elsewhere",
     -3: "it could not compute a step. Look for constraints that repeat one another",
     -4: 'it ran out of time. Raise options={"max_cpu_time": ...}',
+    -5: 'it ran out of time. Raise options={"max_wall_time": ...}',
+    -12: "an option is not valid, or asks for what this build of IPOPT lacks",
     -10: "there are too few degrees of freedom: more equality constraints than free variables. "
     "Remove those that repeat others",
     -13: "a function or a derivative was NaN or infinite. Start where all are finite, and add "
@@ -42,14 +42,8 @@ class Iterate:
     """The factors for the objective and for each constraint."""
     status: Indices
     iterations: Indices
-    message: NDArray[Any]
     is_convex: Mask
     """Whether IPOPT's last factorization showed that there is no way down from here."""
-
-    @classmethod
-    def first(cls, x: Array, multipliers: Array, scales: Array) -> "Iterate":
-        zeros = np.zeros(len(x), np.int64)
-        return cls(x, multipliers, scales, zeros, zeros.copy(), zeros.astype(object), zeros > 0)
 
     def __getitem__(self, members: Indices | Mask) -> "Iterate":
         return Iterate(*(each[members] for each in vars(self).values()))
@@ -63,27 +57,8 @@ class Iterate:
         return np.isin(self.status, (0, 1, 6))  # Solved; nearly so; fixed by the constraints alone
 
     def failure(self, member: int) -> str:
-        status = int(self.status[member])
-        reason = _FAILURES.get(status, self.message[member].rstrip("."))
-        return f"with status {status}, because {reason}."
-
-
-class _Entries:
-    """The entries of a matrix that IPOPT has been told of. It cannot be told of more later."""
-
-    def __init__(self, pattern: Pattern, members: int, is_symmetric: bool) -> None:
-        self.pattern, (height, width) = pattern, pattern.shape
-        self._kept = np.flatnonzero((pattern.rows >= pattern.columns) | (not is_symmetric))
-        offsets = np.arange(members)[:, None]
-        self.structure = (
-            (pattern.rows[self._kept] + height * offsets).ravel(),
-            (pattern.columns[self._kept] + width * offsets).ravel(),
-        )
-
-    def pick(self, pattern: Pattern, values: Array) -> Array:
-        if pattern is self.pattern:
-            return values[:, self._kept].ravel()
-        return values[:, np.searchsorted(pattern.keys, self.pattern.keys[self._kept])].ravel()
+        reason = _FAILURES.get(self.status[member], 'of what options={"print_level": 5} shows')
+        return f"with status {self.status[member]}, because {reason}."
 
 
 class _Callbacks:
@@ -93,9 +68,19 @@ class _Callbacks:
 
     def __init__(self, nlp: NLP, factors: Array) -> None:
         self._nlp, self._factors, self._patterns = nlp, factors, nlp.patterns
-        self._jacobian = _Entries(nlp.jacobian.pattern, len(factors), is_symmetric=False)
-        if nlp.hessian is not None:
-            self._hessian = _Entries(nlp.hessian.pattern, len(factors), is_symmetric=True)
+        self._jacobian, self._hessian = nlp.jacobian.pattern.keys, np.zeros(0, np.int64)
+        if nlp.uses_hessian and (hessian := self._patterns[1]):
+            self._hessian = hessian.keys[hessian.rows >= hessian.columns]
+
+    def _structure(self, keys: Indices, height: int) -> tuple[Indices, Indices]:
+        width, members = self._nlp.size, np.arange(len(self._factors))[:, None]
+        return (keys // width + height * members).ravel(), (keys % width + width * members).ravel()
+
+    def jacobianstructure(self) -> tuple[Indices, Indices]:
+        return self._structure(self._jacobian, self._patterns[0].shape[0])
+
+    def hessianstructure(self) -> tuple[Indices, Indices]:
+        return self._structure(self._hessian, self._nlp.size)
 
     def objective(self, x: Array) -> float:
         return float(self._factors @ self._nlp.at(x).value)
@@ -106,31 +91,21 @@ class _Callbacks:
     def constraints(self, x: Array) -> Array:
         return self._nlp.at(x).constraints.ravel()
 
-    def jacobianstructure(self) -> Any:
-        return self._jacobian.structure
-
     def jacobian(self, x: Array) -> Array:
-        return self._jacobian.pick(*self._nlp.at(x).jacobian)
-
-    def intermediate(self, mode: int, iteration: int, *progress: float) -> bool:
-        """Stops IPOPT once a pattern has grown."""
-        self.iterations, self.barrier, regularization = iteration, progress[3], progress[5]
-        self.is_convex = iteration > 0 and regularization == 0
-        return self._nlp.patterns == self._patterns
-
-
-class _CallbacksWithHessian(_Callbacks):
-    """Without these two methods cyipopt chooses the limited-memory approximation."""
-
-    def hessianstructure(self) -> Any:
-        return self._hessian.structure
+        pattern, values = self._nlp.at(x).jacobian
+        return values[:, pattern.keys.searchsorted(self._jacobian)].ravel()
 
     def hessian(self, x: Array, multipliers: Array, factor: float) -> Array:
-        multipliers = multipliers.reshape(len(self._factors), -1)
-        hessian = self._nlp.hessian_at(self._nlp.at(x), multipliers, factor * self._factors)
-        if hessian is None:  # It has just grown too dense, so the run is about to stop.
-            return np.zeros(len(self._hessian.structure[0]))
-        return self._hessian.pick(*hessian)
+        found = self._nlp.hessian_at(self._nlp.at(x), multipliers, factor * self._factors)
+        if found is None:  # It has just grown too dense, so the run is about to stop.
+            return np.zeros(len(self._factors) * len(self._hessian))
+        return found[1][:, found[0].keys.searchsorted(self._hessian)].ravel()
+
+    def intermediate(self, mode: int, iteration: int, *progress: float) -> bool:
+        """Stops IPOPT once a pattern has grown: it cannot be told of more entries."""
+        self.iterations, self.barrier, regularization = iteration, progress[3], progress[5]
+        self.is_convex = iteration > 0 and regularization == 0 and self._nlp.uses_hessian
+        return self._nlp.patterns == self._patterns
 
 
 def all_options(nlp: NLP) -> dict[str, Any]:
@@ -151,28 +126,30 @@ def all_options(nlp: NLP) -> dict[str, Any]:
         "check_derivatives_for_naninf": "yes",
         "nlp_scaling_method": "user-scaling",
         **nlp.options,
+        **({} if nlp.hessian else {"hessian_approximation": "limited-memory"}),
     }
 
 
 def run(nlp: NLP, start: Iterate, barrier: float | None, most: int) -> tuple[Iterate, float]:
     """Where IPOPT ends, and its barrier parameter there. With a `barrier` the start is warm."""
+    import cyipopt  # Not at the top, where tools that import every file would need it.
+
     (members, size), scale = start.x.shape, start.scales[:, 0].min()
-    factors, is_exact = start.scales[:, :1] / scale, nlp.uses_hessian
-    callbacks = (_CallbacksWithHessian if is_exact else _Callbacks)(nlp, factors[:, 0])
-    sides = np.clip([nlp.lower, nlp.upper], -2e19, 2e19)
-    of_x, of_constraints = np.tile(sides[:, :size], members), np.tile(sides[:, size:], members)
-    problem = importlib.import_module("cyipopt").Problem(
-        start.x.size, of_constraints.shape[1], callbacks, *of_x, *of_constraints
-    )
+    factors, sides = start.scales[:, :1] / scale, np.clip([nlp.lower, nlp.upper], -2e19, 2e19)
+    callbacks = _Callbacks(nlp, factors[:, 0])
+    of_x, of_g = np.tile(sides[:, :size], members), np.tile(sides[:, size:], members)
+    problem = cyipopt.Problem(start.x.size, len(of_g[0]), callbacks, *of_x, *of_g)
     # A user's obj_scaling_factor replaces a scale that is over 1, and adds to one that is under.
     options: dict[str, Any] = {"obj_scaling_factor": max(scale, 1.0)}
     if barrier:
         options |= {f"warm_start_{name}": min(barrier, 1e-3) for name in _PUSHES}
         options |= {"warm_start_init_point": "yes", "mu_init": barrier}
     options |= all_options(nlp) | {"max_iter": max(most - int(start.iterations.max()), 0)}
-    weighted = factors * start.multipliers
-    bound, general = weighted[:, :size].ravel(), weighted[:, size:].ravel()
+    bound, general = map(np.ravel, np.hsplit(factors * start.multipliers, [size]))
     try:
+        # For a large matrix MUMPS would choose SCOTCH's ordering, which differs from call to call.
+        with contextlib.suppress(TypeError):  # A build without MUMPS
+            problem.add_option("mumps_pivot_order", 6), problem.add_option("mumps_mem_percent", 100)
         for name, value in options.items():
             _set_option(problem, name, value)
         problem.set_problem_scaling(min(scale, 1.0), None, start.scales[:, 1:].ravel())
@@ -180,19 +157,14 @@ def run(nlp: NLP, start: Iterate, barrier: float | None, most: int) -> tuple[Ite
     finally:
         problem.close()
     parts = info["mult_x_U"] - info["mult_x_L"], info["mult_g"]
-    end = replace(
-        start,
-        x=x.reshape(members, size),
-        multipliers=np.hstack([each.reshape(members, -1) for each in parts]) / factors,
-        status=np.full(members, info["status"], np.int64),
-        iterations=start.iterations + callbacks.iterations,
-        message=np.full(members, info["status_msg"].decode(), object),
-        is_convex=np.full(members, is_exact and callbacks.is_convex),
-    )
+    multipliers = np.hstack([each.reshape(members, -1) for each in parts]) / factors
+    status, is_convex = np.full(members, info["status"]), np.full(members, callbacks.is_convex)
+    counts = start.iterations + callbacks.iterations
+    end = Iterate(x.reshape(members, size), multipliers, start.scales, status, counts, is_convex)
     return end, callbacks.barrier
 
 
-def _set_option(problem: Any, name: str, value: Any) -> None:
+def _set_option(problem: Any, name: str, value: Any) -> Any:
     """IPOPT takes each option in one exact type, and does not say which."""
     forms = [value]
     if isinstance(value, bool):
@@ -201,16 +173,11 @@ def _set_option(problem: Any, name: str, value: Any) -> None:
         forms = [float(value)]
         if forms[0].is_integer() and abs(forms[0]) < 2**31:
             # The likelier one first, since IPOPT prints a complaint about the other.
-            is_count = name.endswith("iter") or (
-                isinstance(value, numbers.Integral) and not name.endswith(("tol", "time", "factor"))
-            )
-            forms.insert(0 if is_count else 1, int(forms[0]))
+            is_real = name.endswith(("tol", "time", "factor")) or not hasattr(value, "__index__")
+            forms.insert(is_real and not name.endswith("iter"), int(forms[0]))
     for form in forms:
-        try:
-            problem.add_option(name, form)
-            return
-        except TypeError:
-            continue
+        with contextlib.suppress(TypeError):
+            return problem.add_option(name, form)
     raise ValueError(
         f"IPOPT refuses the option {name!r} with the value {value!r}. It has its own names, such "
         "as max_iter, tol and print_level: its manual lists them."

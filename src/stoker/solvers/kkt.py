@@ -47,7 +47,8 @@ class Factorization:
         self._scale = _equilibrate(matrix, columns, is_unknown, size)
         self._matrix = matrix.copy()
         self._matrix.data *= self._scale[matrix.indices] * self._scale[columns]
-        self._matrix.data[matrix.indices == columns] += ~is_unknown.ravel()
+        # With no zero on the diagonal, SuperLU always has a row to pivot on.
+        self._matrix.data[matrix.indices == columns] += np.where(is_unknown.ravel(), 1e-100, 1)
         self._matrix.eliminate_zeros()
         self._signs = (is_unknown * np.where(np.arange(count) < size, 1.0, -1.0)).ravel()
         self._shift, self._lu = np.zeros(is_unknown.size), _try_lu(self._matrix)
@@ -61,10 +62,7 @@ class Factorization:
         self.is_singular = np.isinf(self.condition)
         if self.is_singular.any():
             self._shift = _SHIFT * self._signs * self.is_singular.repeat(count)
-            self._lu = _try_lu(self._shifted(self._shift))
-
-    def _shifted(self, shift: Array) -> Any:
-        return self._matrix + scipy.sparse.diags(shift, format="csc")
+            self._lu = splu(self._matrix + scipy.sparse.diags(self._shift, format="csc"))
 
     def solve(self, side: Array) -> Array:
         wanted, answer = self._scale * side.ravel(), np.zeros(side.size)
@@ -83,7 +81,7 @@ class Factorization:
             vector = self._lu.solve(self._shift * vector)
         sizes = np.abs(vector).reshape(self._shape)
         is_part = sizes > 1e-6 * sizes.max(1, keepdims=True).clip(1e-3)
-        return (self._scale * vector).reshape(self._shape) * is_part
+        return np.where(is_part, (self._scale * vector).reshape(self._shape), 0)
 
     def curves_down(self) -> Mask:
         """Whether a member has negative curvature along its active limits.
@@ -91,13 +89,12 @@ class Factorization:
         Without pivoting, the signs of U's diagonal are those of the eigenvalues (Sylvester's law).
         At a minimum, only the constraints give negative ones.
         """
-        matrix = self._shifted(np.where(self._signs > 0, 1e-6, 1e-8 * self._signs))
-        lu = _try_lu(matrix, diag_pivot_thresh=0, options={"SymmetricMode": True})
+        shift = scipy.sparse.diags(np.where(self._signs < 0, -1e-8, 1e-6), format="csc")
+        lu = _try_lu(self._matrix + shift, diag_pivot_thresh=0, options={"SymmetricMode": True})
         if lu is None or (lu.perm_r != lu.perm_c).any():
             return np.zeros(self._shape[0], bool)
         negatives = (lu.U.diagonal()[lu.perm_c] < 0).reshape(self._shape).sum(1)
-        is_saddle: Mask = negatives > (self._signs < 0).reshape(self._shape).sum(1)
-        return is_saddle
+        return np.asarray(negatives > (self._signs < 0).reshape(self._shape).sum(1))
 
 
 def _equilibrate(matrix: Any, columns: Any, is_unknown: Mask, size: int) -> Array:
@@ -129,4 +126,4 @@ def _condition(lu: Any, matrix: Any, members: int) -> Array:
     answers = lu.solve(sides)
     changes = lu.solve(sides - matrix @ answers)
     change, size = (np.abs(each).reshape(members, -1, 3).max(1) for each in (changes, answers))
-    return np.where((change < 0.02 * size).all(1), size.max(1), np.inf)
+    return np.where(((change < 0.02 * size) & (size < 1e60)).all(1), size.max(1), np.inf)

@@ -5,8 +5,6 @@ depend on units. They settle which limits are active, show and mend an error in 
 slowly only where the solution is degenerate. The backward pass reuses the last factorization.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import scipy.optimize
 import scipy.sparse
@@ -16,18 +14,19 @@ from stoker.solvers.ipopt import Iterate
 from stoker.solvers.kkt import Factorization, kkt_matrix
 from stoker.solvers.nlp import NLP
 
-_ACCURATE = 1e-8
-_MOST_STEPS = 4
-_MOST_ACTIVE_SETS = 12
+_ACCURATE, _MOST_STEPS, _MOST_ACTIVE_SETS = 1e-8, 4, 12
 _VANISHED = 1e-4
 """A gap or a multiplier counts as zero once it has shrunk to this share of IPOPT's."""
 
 
 class NewtonStep:
-    """The step from one point. Arrays have a row for each member, and a column for each limit.
+    """The step from one point. Arrays have a row for each member, and a column for each limit."""
 
-    `sides` is the active set: 1 at an upper limit, -1 at a lower one, and 0 if inactive.
-    """
+    sides: Array
+    """The active set: 1 at an upper limit, -1 at a lower one, and 0 if inactive."""
+    is_slow: Mask
+    """The members that converge only linearly: their curvature vanishes at the solution."""
+    previous: "NewtonStep | None"
 
     def __init__(self, nlp: NLP, x: Array, multipliers: Array) -> None:
         self.x, self.multipliers, point = x, multipliers, nlp.at(x)
@@ -35,7 +34,8 @@ class NewtonStep:
         self._is_variable = np.arange(len(nlp.lower)) < nlp.size
         hessian = nlp.hessian_at(point, multipliers[:, nlp.size :])
         self._matrix = kkt_matrix(hessian, point.jacobian)
-        self._slopes = np.hstack([np.ones(x.shape), point.slopes[:, 1:]])
+        slopes = point.slopes[:, 1:]
+        self._slopes = np.hstack([np.ones(x.shape), np.where(slopes > 0, slopes, 1)])
         self.value, self._values = point.value, np.hstack([x, point.constraints])
         self._gradient = point.lagrangian_gradient(multipliers)
         blocks = self._matrix.data.reshape(len(x), -1)
@@ -43,16 +43,15 @@ class NewtonStep:
         for each in (blocks, self._values, self._gradient):
             each[~self.is_finite] = 0
 
-    def factorize(self, sides: Array) -> None:
-        is_unknown = (sides != 0) != self._is_variable
-        self.sides, self.lu = sides, Factorization(self._matrix, is_unknown, self.x.shape[1])
+    def factorize(self, sides: Array) -> Factorization:
+        return Factorization(self._matrix, (sides != 0) != self._is_variable, self.x.shape[1])
 
     def find(self, nlp: NLP, force: Array, earlier: "NewtonStep | None") -> None:
         """Find an active set under which the step crosses no limit and pulls at none.
 
         `force` is a typical size of the objective's gradient. It is negative for a maximum.
         """
-        gaps, size = nlp.gaps(self._values), nlp.size
+        gaps, size, self._sense = nlp.gaps(self._values), nlp.size, np.sign(force[0, 0])
         if earlier is None:  # IPOPT ends with gap * multiplier tiny. The smaller stands for zero.
             pressure = np.abs(self.multipliers / force) * self._slopes**2
             sides = (~self._is_inequality | (pressure > gaps)) * _nearer_sides(nlp, self._values)
@@ -61,9 +60,9 @@ class NewtonStep:
         else:
             sides, self._zeros = earlier.sides, earlier._zeros
         for _ in range(_MOST_ACTIVE_SETS if nlp.hessian else 1):
-            self.factorize(sides)
+            self.sides, self.lu = sides, self.factorize(sides)
             values, multipliers = self._solve(np.where(sides > 0, nlp.upper, nlp.lower))
-            margins = np.where(sides, np.sign(force) * sides * multipliers, nlp.gaps(values))
+            margins = np.where(sides, self._sense * sides * multipliers, nlp.gaps(values))
             zero = np.where(sides, self._zeros[0], self._zeros[1])
             is_wrong = self._is_inequality & (margins < -zero)
             if not is_wrong.any():
@@ -104,18 +103,18 @@ class NewtonStep:
         chosen = np.flatnonzero(is_dependent | (self._is_variable & (sides != 0)))
         block = self._matrix[first : first + size, first + size : first + len(sides)]
         slopes, multipliers = self._slopes[member, chosen], self.multipliers[member] * (sides != 0)
-        units = np.abs(multipliers[chosen] * slopes).max() / (slopes + 1e-300)
         gradients = scipy.sparse.hstack([scipy.sparse.identity(size), block], "csc")[:, chosen]
-        gradients = gradients @ scipy.sparse.diags(1 / (slopes + 1e-300))
-        old, costs = multipliers[chosen] / units, np.append(np.zeros(size), shifts)[chosen] * units
-        signs = (np.sign(old) * self._is_inequality[chosen])[:, None]
+        force = gradients @ multipliers[chosen]
+        gradients, unit = gradients @ scipy.sparse.diags(1 / slopes), np.abs(force).max() or 1.0
+        costs = np.append(np.zeros(size), shifts)[chosen] / slopes
+        signs = (self._sense * sides * self._is_inequality)[chosen, None]
         ranges = np.where(signs == [1, -1], 0, [-np.inf, np.inf])
         for cost in (-costs, costs) if np.isfinite(costs).all() and costs.any() else ():
-            balance = {"A_eq": gradients, "b_eq": gradients @ old, "bounds": ranges}
+            balance = {"A_eq": gradients, "b_eq": force / unit, "bounds": ranges}
             found = scipy.optimize.linprog(cost / np.abs(cost).max(), **balance, method="highs-ds")
             if found.success:
-                multipliers[chosen] = found.x * units
-                return multipliers  # type: ignore[no-any-return]
+                multipliers[chosen] = found.x * unit / slopes
+                return np.asarray(multipliers)
         return None
 
 
@@ -123,16 +122,7 @@ def _nearer_sides(nlp: NLP, values: Array) -> Array:
     return np.where(nlp.upper - values < values - nlp.lower, 1.0, -1.0)
 
 
-@dataclass
-class Solution:
-    last: NewtonStep
-    previous: NewtonStep
-    is_weak: Mask
-    is_slow: Mask
-    """The members that converge only linearly: their curvature vanishes at the solution."""
-
-
-def polish(nlp: NLP, end: Iterate) -> Solution:
+def polish(nlp: NLP, end: Iterate) -> NewtonStep:
     """Take each member's steps, until its x is accurate or they stop getting shorter."""
     scale, sense = end.scales[:, 0], np.sign(nlp.options.get("obj_scaling_factor", 1))
     force = sense * np.maximum(np.minimum(1 / scale, 1), nlp.at(end.x).slopes[:, 0])[:, None]
@@ -149,7 +139,8 @@ def polish(nlp: NLP, end: Iterate) -> Solution:
 
     for _ in range(_MOST_STEPS):
         # An ill-conditioned matrix may turn out singular at the exact solution.
-        is_moving &= last.error > np.where(last.lu.condition > 1e8, 1e-15, _ACCURATE)
+        is_ill = (last.lu.condition > 1e8) & ~last.lu.is_singular
+        is_moving &= last.error > np.where(is_ill, 1e-15, _ACCURATE)
         if not is_moving.any():
             break
         step = advance()
@@ -158,5 +149,7 @@ def polish(nlp: NLP, end: Iterate) -> Solution:
         is_moving &= ~is_worse
         if is_moving.any():
             previous, last = last, advance() if is_worse.any() else step
-    is_slow = is_moving & (last.error > 0.3 * previous.error)
-    return Solution(last, previous, first.is_weak & last.is_weak, is_slow)
+    last.is_weak &= first.is_weak
+    last.is_slow = is_moving & (last.error > 0.3 * previous.error + 1e-12)  # More than rounding
+    last.previous = previous if last.is_slow.any() else None
+    return last

@@ -5,41 +5,25 @@ Hessian. So torch.func's transforms nest, and an order that the solver lacks is 
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from stoker.solvers.call import Call, Derivatives, result_type
-from stoker.solvers.internals import enable_forward_mode, is_forward_mode, is_transforming
+from stoker.solvers.internals import is_forward_mode, is_transforming, set_forward_mode
 
 
 def evaluate(call: Call, *tensors: Tensor) -> Tensor:
-    if is_forward_mode():
-        call.wanted = True
-    elif torch.is_grad_enabled():
-        for tensor in tensors:
-            call.wanted |= tensor.requires_grad
-    node: Any = SolverValue if is_transforming() else PlainSolverValue
-    value: Tensor = node.apply(call, *tensors)
-    return value
+    for each in tensors:
+        call.wanted |= (each.requires_grad and torch.is_grad_enabled()) or is_forward_mode()
+    return (SolverValue if is_transforming() else PlainSolverValue).apply(call, *tensors)
 
 
-def pull_back(upstream: Tensor, jacobian: Tensor) -> Tensor:
-    if not upstream.dim():
-        return (upstream if upstream.is_cpu else upstream.to(jacobian.device)) * jacobian
-    product = upstream.to(jacobian).reshape(-1) @ jacobian.reshape(upstream.numel(), -1)
-    return product.reshape(jacobian.shape[upstream.dim() :])
-
-
-def final(gradient: Tensor, error: Exception, *sources: Tensor) -> Tensor:
+def last_derivative(gradient: Tensor, error: Exception, *sources: Tensor) -> Tensor:
     """The gradient, with `error` in store for whoever differentiates it by way of the sources."""
-    if not torch.is_grad_enabled():
-        return gradient
-    node: Any = Refusal
-    zero: Tensor = node.apply(error, *sources)
-    return gradient + zero
+    return gradient + RaisingZero.apply(error, *sources) if torch.is_grad_enabled() else gradient
 
 
 def graph_of(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> Iterator[Any]:
@@ -61,8 +45,10 @@ def has_hessian(output: Tensor) -> bool:
 class Node(Function):
     """The nodes of this package, each of which gives a right derivative or an error."""
 
+    apply: ClassVar[Callable[..., Tensor]]
 
-class Refusal(Node):
+
+class RaisingZero(Node):
     generate_vmap_rule = True
 
     @staticmethod
@@ -87,26 +73,18 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_forward(*tensors)
 
 
-def _one_by_one(
-    apply: Callable[..., Any], size: int, dims: Sequence[int | None], call: Call, *tensors: Tensor
-) -> tuple[Any, Any]:
+def _one_by_one(apply: Callable[..., Any], size: int, dims: Any, call: Call, *tensors: Any) -> Any:
     """A rule for vmap: the solver takes one point at a time."""
     if not size:
         raise ValueError(f"vmap was given an empty batch for {call.solver.objective}.")
     call.is_batched = True
     pairs = list(zip(tensors, dims[1:], strict=True))
-    results = [
-        apply(call, *(each if dim is None else each.select(dim, index) for each, dim in pairs))
-        for index in range(size)
-    ]
+    points = ([t if dim is None else t.select(dim, i) for t, dim in pairs] for i in range(size))
+    results = [apply(call, *point) for point in points]
     if isinstance(results[0], Tensor):
         return torch.stack(results), 0
     stacks = [None if each[0] is None else torch.stack(each) for each in zip(*results, strict=True)]
     return tuple(stacks), tuple(None if each is None else 0 for each in stacks)
-
-
-def _apply(node: Any, *args: Any) -> Any:
-    return node.apply(*args)
 
 
 def _value_backward(ctx: Any, upstream: Tensor | None) -> Derivatives:
@@ -117,28 +95,20 @@ def _value_backward(ctx: Any, upstream: Tensor | None) -> Derivatives:
     if not torch.is_grad_enabled() and not is_transforming():
         parts = call.vjp(tensors, upstream) if is_product else call.jacobians(tensors)
     elif is_product:
-        parts = _apply(SolverVjp, call, *tensors, upstream)
+        parts = SolverVjp.apply(call, *tensors, upstream)
     else:
-        parts = _apply(SolverJacobians, call, *tensors)
-    gradients: list[Tensor | None] = [None]
-    for index, part in enumerate(parts):
-        if not ctx.needs_input_grad[1 + index]:
-            gradients.append(None)
-        elif part is None:
-            raise call.no_derivative(index)
-        else:
-            gradients.append(part if is_product else pull_back(upstream, part))
-    return tuple(gradients)
+        parts = SolverJacobians.apply(call, *tensors)
+    return None, *call.pick(parts, ctx.needs_input_grad[1:], None if is_product else upstream)
 
 
 def _value_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
     # Torch turns forward mode off in here, which would make an outer jvp's result zero.
-    with enable_forward_mode():
+    with set_forward_mode(True):
         unpack: Any = forward_ad.unpack_dual
         tensors = [unpack(tensor).primal for tensor in ctx.saved_tensors]
         dtype, device = result_type(tensors)
         total = torch.zeros((), dtype=dtype, device=device)
-        for index, jacobian in enumerate(_apply(SolverJacobians, ctx.call, *tensors)):
+        for index, jacobian in enumerate(SolverJacobians.apply(ctx.call, *tensors)):
             tangent = tangents[index]
             if tangent is None or not tangent.is_floating_point():
                 continue
@@ -172,8 +142,7 @@ class PlainSolverValue(Node):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _remember(ctx, inputs, None)
-        call: Call = inputs[0]
-        return call.value(inputs[1:])
+        return Call.value(inputs[0], inputs[1:])
 
 
 class _Derivative(Node):
@@ -208,13 +177,13 @@ def _hessian_product(ctx: Any, vectors: Derivatives, needed: Sequence[bool]) -> 
     products: list[Tensor | None] = [None] * len(tensors)
     if all(vector is None for vector in vectors):
         return tuple(products)
-    hessian = _apply(SolverHessian, call, *tensors)
+    hessian = SolverHessian.apply(call, *tensors)
     spans, end = {}, 0
     for index in call.variables(tensors):
         spans[index] = slice(end, end := end + tensors[index].numel())
         if end > len(hessian) and (needed[index] or vectors[index] is not None):
             raise NotImplementedError(
-                f"{call.solver.hessian} leaves out argument {call.places[index]} (counting from "
+                f"{call.solver.hessian} leaves out argument {call.slots[index]} (counting from "
                 "0), whose second derivatives are needed. Return blocks: [[xx, xy], [yx, yy]]."
             )
     given = [(spans[index], each) for index in spans if (each := vectors[index]) is not None]
@@ -232,10 +201,8 @@ class SolverHessian(_Derivative):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        raise NotImplementedError(
-            f"a third derivative of {ctx.call.solver.objective} is needed, but differentiable() "
-            "gives two at most."
-        )
+        needed = f"a third derivative of {ctx.call.solver.objective} is needed"
+        raise NotImplementedError(f"{needed}, but differentiable() gives two at most.")
 
     jvp = backward
 

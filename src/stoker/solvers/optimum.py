@@ -1,8 +1,7 @@
 """`minimize`: its arguments, and its result."""
 
 import functools
-import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +10,17 @@ import torch
 from torch import Tensor
 
 from stoker.messages import describe
-from stoker.solvers.arrays import Array, float64_device, to_array
+from stoker.solvers.arrays import Array, Indices, Shape, float64_device, to_array
 from stoker.solvers.bounds import Bounds
 from stoker.solvers.internals import is_forward_mode, is_transforming, tree_flatten
 from stoker.solvers.program import Program, TorchFunction, has_batch
 
 
 class SolveError(RuntimeError):
-    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor.
-
-    For a batch, `status` is a tensor, and the members that were solved have their solution in `x`.
-    """
+    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor."""
 
     status: Any
+    """For a batch, a tensor. The members that were solved have their solution in `x`."""
     x: Any
 
 
@@ -38,15 +35,13 @@ class Multipliers:
 
 @dataclass(frozen=True)
 class Minimum:
-    """A local minimum. `status` is IPOPT's: 0 if solved, 1 if only to its acceptable level.
-
-    For a batch, `status` and `iterations` are tensors with an entry for each member.
-    """
+    """A local minimum. `status` is IPOPT's: 0 if solved, 1 if only to its acceptable level."""
 
     x: Tensor
     value: Tensor
     status: Any
     iterations: Any
+    """Like `status`, an int, or for a batch a tensor."""
     multipliers: Multipliers
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -80,86 +75,62 @@ def minimize(
     >>> result.x.detach(), target.grad, result.multipliers.upper
     (tensor([0.5000, 1.0000]), tensor([1., 0.]), tensor([0., 4.]))
     """
-    run: Any = _minimize
     if torch.compiler.is_compiling():
-        run = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
-    limits = bounds, constraint_bounds
-    result: Minimum = run(objective, x0, params, constraints, limits, options or {}, batched, start)
-    return result
+        disable: Callable[..., Callable[..., Minimum]] = torch.compiler.disable
+        limits = {"bounds": bounds, "constraint_bounds": constraint_bounds}
+        how = {"constraints": constraints, "options": options, "batched": batched, "start": start}
+        return disable(minimize)(objective, x0, *params, **limits, **how)
+    try:  # Imported late, since the rest of this package works without cyipopt and SciPy.
+        import cyipopt  # noqa: F401
 
-
-def _minimize(
-    objective: TorchFunction,
-    x0: Any,
-    params: tuple[Any, ...],
-    constraints: TorchFunction | None,
-    limits: tuple[Bounds | None, Bounds | None],
-    options: Mapping[str, Any],
-    batched: bool,
-    start: object,
-) -> Minimum:
-    _check_packages()
-    # Imported late, since the rest of this package works without SciPy.
-    from stoker.solvers.implicit import name_members, polish_and_tie
-    from stoker.solvers.nlp import NLP
-    from stoker.solvers.solve import solve
-
-    _check_arguments(objective, constraints, limits[1])
-    state = None if start is None else _read_start(start)
-    x0 = state["x"] if state and x0 is None else x0
-    like = x0.detach() if isinstance(x0, Tensor) else torch.tensor(np.array(x0, np.float64))
-    leaves, tree = tree_flatten(params)
-    batch = (_batch_size(like, leaves),) if batched else ()
-    x = _rows(state["x"] if state else like, "x", tuple(like.shape), batch)
-    if not x.size or not np.isfinite(x).all():
-        raise ValueError(f"x0 is {describe(x0)}, but one or more finite numbers are expected.")
-    tensors = [each for each in (like, *leaves) if isinstance(each, Tensor)]
-    dtypes = [each.dtype for each in tensors if each.is_floating_point()] or [torch.float64]
-    dtype, wants_gradient = functools.reduce(torch.promote_types, dtypes), torch.is_grad_enabled()
-
-    def shaped(rows: Array | Tensor, shape: tuple[int, ...] = tuple(like.shape)) -> Tensor:
-        return torch.as_tensor(rows).reshape(shape).to(dtype).to(like.device)
-
-    def counts(numbers: Any) -> Any:
-        return torch.tensor(numbers, device=like.device) if batched else int(numbers[0])
-
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [_in_float64(each) if isinstance(each, Tensor) else each for each in leaves]
-        shape, device = tuple(like.shape[len(batch) :]), float64_device(like.device)
-        program = Program(objective, constraints, shape, device, leaves, tree, batched)
-        nlp = NLP(program.detach(), x, limits, options, is_warm=bool(state))
-        constraint_shape, multipliers = nlp.constraint_shape, None
-        if state:
-            lower, upper = (_rows(state[k], k, batch + shape, batch) for k in ("lower", "upper"))
-            general = _rows(state["constraints"], "constraints", constraint_shape, batch)
-            multipliers = np.hstack([upper - lower, general])
-
-        end = solve(nlp, x, multipliers)
-        if failed := np.flatnonzero(~end.is_solved).tolist():
-            who = f"failed on {name_members(failed)}. On member {failed[0]} it " * batched
-            error = SolveError(f"IPOPT {who}stopped {end.failure(failed[0])}")
-            error.status, error.x = counts(end.status), shaped(end.x)
-            raise error
-        solution, value = polish_and_tie(nlp, program, end, wants_gradient)
-        solution, value = shaped(solution), shaped(value, batch)
-    bound, general = np.hsplit(end.multipliers, [nlp.size])
-    parts = (
-        shaped(general, constraint_shape),
-        shaped((0 - bound).clip(0)),
-        shaped(bound.clip(0) + 0),
-    )
-    return Minimum(solution, value, counts(end.status), counts(end.iterations), Multipliers(*parts))
-
-
-def _check_packages() -> None:
-    try:
-        importlib.import_module("cyipopt"), importlib.import_module("scipy")
+        from stoker.solvers import implicit, nlp, solve
     except ModuleNotFoundError as error:
         raise ImportError(
             "minimize needs the package cyipopt, and SciPy. Get them with `conda install -c "
             "conda-forge cyipopt scipy`, or with `pip install cyipopt scipy` after `apt-get "
             "install coinor-libipopt-dev pkg-config liblapack-dev libblas-dev`."
         ) from error
+
+    _check_arguments(objective, constraints, constraint_bounds)
+    start = start.state_dict() if isinstance(start, Minimum) else start
+    x0 = start.get("x") if x0 is None and isinstance(start, Mapping) else x0
+    like = x0.detach() if isinstance(x0, Tensor) else torch.tensor(np.array(x0, np.float64))
+    (leaves, tree), shape, batched = tree_flatten(params), tuple(like.shape), bool(batched)
+    members = _batch_size(like, leaves) if batched else 1
+    x = _rows({"x": like} if start is None else start, "x", shape, members)
+    if not x.size or not np.isfinite(x).all():
+        raise ValueError(f"x0 is {describe(x0)}, but one or more finite numbers are expected.")
+    tensors = [each for each in (like, *leaves) if isinstance(each, Tensor)]
+    dtypes = [each.dtype for each in tensors if each.is_floating_point()] or [torch.float64]
+    dtype, wants_gradient = functools.reduce(torch.promote_types, dtypes), torch.is_grad_enabled()
+
+    def shaped(rows: Array | Tensor, shape: Shape = shape) -> Tensor:
+        return torch.as_tensor(rows).reshape(shape).to(dtype).to(like.device)
+
+    def counts(numbers: Indices) -> Any:
+        return torch.tensor(numbers.tolist(), device=like.device) if batched else int(numbers[0])
+
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [_in_float64(each) if isinstance(each, Tensor) else each for each in leaves]
+        program = Program(objective, constraints, like, leaves, tree, batched)
+        problem = nlp.NLP(program.detach(), x, (bounds, constraint_bounds), options or {})
+        multipliers = None
+        if start is not None:
+            net = _rows(start, "upper", shape, members) - _rows(start, "lower", shape, members)
+            multipliers = np.hstack([net, _rows(start, "constraints", problem.shape, members)])
+        end = solve.solve(problem, multipliers)
+        if failed := np.flatnonzero(~end.is_solved).tolist():
+            who = f"failed on {implicit.name_members(failed)}. On member {failed[0]} it " * batched
+            failure = SolveError(f"IPOPT {who}stopped {end.failure(failed[0])}")
+            failure.status, failure.x = counts(end.status), shaped(end.x)
+            raise failure
+        solution, value = implicit.tie(problem, program, end, wants_gradient)
+        solution, value = shaped(solution), shaped(value, shape[:batched])
+    net, general = np.hsplit(end.multipliers, [problem.size])
+    found = Multipliers(
+        shaped(general, problem.shape), shaped(net.clip(0) - net), shaped(net.clip(0))
+    )
+    return Minimum(solution, value, counts(end.status), counts(end.iterations), found)
 
 
 def _check_arguments(objective: object, constraints: object, constraint_bounds: object) -> None:
@@ -185,17 +156,6 @@ def _check_arguments(objective: object, constraints: object, constraint_bounds: 
         )
 
 
-def _read_start(start: object) -> Mapping[str, Tensor]:
-    state = start.state_dict() if isinstance(start, Minimum) else start
-    names = ("x", "constraints", "lower", "upper")
-    if not isinstance(state, Mapping) or not all(isinstance(state.get(n), Tensor) for n in names):
-        raise TypeError(
-            f"start= is {describe(start)}, not an earlier result of minimize or its state_dict(). "
-            "Give a starting point as x0."
-        )
-    return state
-
-
 def _batch_size(x0: Tensor, params: list[Any]) -> int:
     for each in (x0, *filter(has_batch, params)):
         if not each.ndim or len(each) != len(x0) or not len(each):
@@ -208,14 +168,16 @@ def _batch_size(x0: Tensor, params: list[Any]) -> int:
     return len(x0)
 
 
-def _rows(tensor: Tensor, name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
-    """A flat row for each member."""
-    if tensor.shape != shape:
-        raise ValueError(
-            f"start= has shape {tuple(tensor.shape)} for {name}, but this problem has {shape}. "
-            "Pass the result of a problem of the same shapes, or start=None."
+def _rows(start: object, name: str, shape: Shape, members: int) -> Array:
+    """One of a start's tensors, with a flat row for each member."""
+    tensor = start.get(name) if isinstance(start, Mapping) else None
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        found = f"is {describe(start)}" if tensor is None else f"has {describe(tensor)} for {name}"
+        raise (TypeError if tensor is None else ValueError)(
+            f"start= {found}, but the result of an earlier problem with {name} of shape {shape} is "
+            "expected, or its state_dict(). Give a starting point as x0."
         )
-    return to_array(tensor).astype(np.float64).reshape(*(batch or [1]), -1)
+    return to_array(tensor).astype(np.float64).reshape(members, -1)
 
 
 def _in_float64(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Calls the user's objective and constraints, for every member of a batch.
 
-A single problem is a batch of one. Tensors have the user's shapes, and arrays a flat row for each
-member.
+A single problem is a batch of one. Tensors have the user's shapes. Arrays have a row per member.
 """
 
 import contextlib
@@ -15,13 +14,18 @@ import torch
 from torch import Tensor
 
 from stoker.messages import describe, name_of
-from stoker.solvers.arrays import Array, Indices, Shape
+from stoker.solvers.arrays import Array, Indices, float64_device
+from stoker.solvers.bounds import Bounds
 from stoker.solvers.check import check_gradient
 from stoker.solvers.internals import function_of, tree_unflatten
 from stoker.solvers.nodes import Node, graph_of
 from stoker.torch_internals import tensor_version
 
 TorchFunction = Callable[..., Any]
+
+
+class NoGradient(ValueError):
+    """A function's result is cut off from x."""
 
 
 @dataclass
@@ -46,14 +50,10 @@ def backward(
     outputs: Sequence[Tensor], weights: Sequence[Array], inputs: Sequence[Tensor], **options: bool
 ) -> Sequence[Tensor]:
     """The gradients of a weighted sum of the outputs. The graph is kept."""
-    pairs = [
-        (output, output.new_tensor(weight.reshape(output.shape)))
-        for output, weight in zip(outputs, weights, strict=True)
-        if output.requires_grad
-    ]
+    pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
     if not pairs:
         return [torch.zeros_like(each) for each in inputs]
-    outputs, upstream = zip(*pairs, strict=True)
+    outputs, upstream = [y for y, _ in pairs], [y.new_tensor(w.reshape(y.shape)) for y, w in pairs]
     return torch.autograd.grad(outputs, inputs, upstream, True, materialize_grads=True, **options)
 
 
@@ -63,9 +63,8 @@ class Program:
 
     objective: TorchFunction
     constraints: TorchFunction | None
-    shape: Shape
-    """Of one member's x."""
-    device: torch.device
+    like: Tensor
+    """x0, for its shape and device."""
     params: list[Any]
     """The leaves of the params, which `tree` puts back together."""
     tree: Any
@@ -73,11 +72,9 @@ class Program:
     can_vmap: bool = True
 
     def __post_init__(self) -> None:
-        self._constant: Tensor | None = None
-        self._first_versions = self._versions()
-
-    def _versions(self) -> list[int]:
-        return [tensor_version(each) for each in self.params if isinstance(each, Tensor)]
+        self._first: Tensor | None = None
+        self._versions = [(p, tensor_version(p)) for p in self.params if isinstance(p, Tensor)]
+        self.shape = tuple(self.like.shape[self.is_batched :])
 
     def detach(self) -> "Program":
         params = [each.detach() if isinstance(each, Tensor) else each for each in self.params]
@@ -90,36 +87,27 @@ class Program:
         return [each[members] if has_batch(each) else each for each in self.params]
 
     def at(self, point: Array) -> Evaluation:
-        x = self._leaf(point)
-        return self._checked(x, *self._call_all(x))
-
-    def try_at(self, point: Array) -> Evaluation | None:
-        """None if a function raises: for points that the solver itself would not have tried."""
-        x = self._leaf(point)
-        try:
-            results = self._call_all(x)
-        except Exception:
-            return None
-        return self._checked(x, *results)
-
-    def _leaf(self, point: Array) -> Tensor:
         shape = (len(point), *self.shape) if self.is_batched else self.shape
-        return torch.tensor(point.reshape(shape), device=self.device, requires_grad=True)
-
-    def _checked(self, x: Tensor, value: Tensor, constraints: Tensor) -> Evaluation:
-        if self._versions() != self._first_versions:
+        x = torch.tensor(point.reshape(shape), device=float64_device(self.like.device))
+        value, constraints = self._call_all(x.requires_grad_())
+        if any(tensor_version(each) != version for each, version in self._versions):
             raise ValueError(
                 f"the objective ({name_of(self.objective)}) changes a param in place, or the "
                 "constraints do, so each call would be of another problem. Write p = p - 1 for "
                 "p -= 1, or clone it first."
             )
-        if self.constraints is not None and not constraints.requires_grad:
-            raise _no_gradient("constraints", self.constraints)
-        if not value.requires_grad:  # Only a constant may lack a graph, to solve the constraints.
-            self._constant = value.clone() if self._constant is None else self._constant
-            if self.constraints is None or not torch.equal(value, self._constant):
-                raise _no_gradient("objective", self.objective)
-        return Evaluation(x, value, constraints, len(x) if self.is_batched else 1)
+        # Only a constant objective may lack a graph, for solving the constraints alone.
+        self._first = value.detach().clone() if self._first is None else self._first
+        has_constraints = self.constraints is not None
+        is_cut = not (value.requires_grad or (has_constraints and value.equal(self._first)))
+        if is_cut or (has_constraints and not constraints.requires_grad):
+            role = "objective" if is_cut else "constraints"
+            raise NoGradient(
+                f"no gradient leads from the {role} ({name_of(getattr(self, role))}) to x. Look "
+                "for detach(), item() or torch.tensor(...) in it: join values with torch.stack, "
+                "and wrap NumPy code in differentiable()."
+            )
+        return Evaluation(x, value, constraints, len(point))
 
     def _call_all(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_batched:
@@ -132,8 +120,7 @@ class Program:
                 return value, constraints
         pairs = [self._call_one(row, *self._params_of(index)) for index, row in enumerate(x)]
         self.can_vmap = False
-        values, constraints = zip(*pairs, strict=True)
-        return torch.stack(values), torch.stack(constraints)
+        return torch.stack([each[0] for each in pairs]), torch.stack([each[1] for each in pairs])
 
     def _call_one(self, x: Tensor, *leaves: Any) -> tuple[Tensor, Tensor]:
         params = tree_unflatten(leaves, self.tree)
@@ -149,13 +136,12 @@ class Program:
         if self.constraints is None:
             return value, x.new_zeros(0)
         result = _call("constraints", self.constraints, x, params)
-        is_sequence = isinstance(result, list | tuple) and result
-        if is_sequence and all(isinstance(each, Tensor) for each in result):
+        if isinstance(result, list | tuple) and result and all(map(torch.is_tensor, result)):
             result = torch.cat([each.reshape(-1) for each in result])
         return value, _as_float64("constraints", self.constraints, result)
 
     def why_no_hessian(
-        self, here: Evaluation, gradient: Tensor, multipliers: Array, bounds: Sequence[Array]
+        self, here: Evaluation, gradient: Tensor, multipliers: Array, bounds: Bounds
     ) -> str | None:
         """Why there are no second derivatives in x and the params that need a gradient, if so."""
         try:
@@ -173,25 +159,21 @@ class Program:
             )
         return None
 
-    def _has_true_hessian(
-        self, here: Evaluation, multipliers: Array, bounds: Sequence[Array]
-    ) -> bool:
+    def _has_true_hessian(self, here: Evaluation, multipliers: Array, bounds: Bounds) -> bool:
         """A hand-written Function often gives zeros for second derivatives, without a word."""
         tensors = [here.x, *filter(_needs_gradient, self.params)]
 
         def gradient(joint: Tensor) -> Tensor:
-            parts = joint.requires_grad_().split([each.numel() for each in tensors])
-            x, *rest = (
-                a.reshape(b.shape).to(b.device) for a, b in zip(parts, tensors, strict=True)
-            )
+            parts = torch.split(joint.requires_grad_(), [each.numel() for each in tensors])
+            x, *rest = (a.view_as(b).to(b.device) for a, b in zip(parts, tensors, strict=True))
             params = [rest.pop(0) if _needs_gradient(each) else each for each in self.params]
             outputs = replace(self, params=params)._call_all(x)
             return Evaluation(x, *outputs, here.members).lagrangian_gradient(multipliers)
 
-        joint = torch.cat([each.detach().ravel().to(self.device) for each in tensors])
-        limits = np.full((2, len(joint)), [[-np.inf], [np.inf]])
+        joint = torch.cat([each.detach().ravel().to(here.x.device) for each in tensors])
+        lower, upper = limits = np.full((2, len(joint)), [[-np.inf], [np.inf]])
         limits[:, : here.x.numel()] = np.tile(bounds, here.members)
-        return check_gradient(torch.enable_grad()(gradient), joint, bounds=tuple(limits)).ok
+        return check_gradient(torch.enable_grad()(gradient), joint, bounds=(lower, upper)).ok
 
     def walk_graph(self, here: Evaluation) -> tuple[list[Tensor], set[str]]:
         """The params and captured tensors that get a gradient, and the hand-written Functions."""
@@ -220,11 +202,8 @@ def _call(role: str, function: TorchFunction, x: Tensor, params: Sequence[Any]) 
     try:
         return function(x.clone(), *params)
     except Exception as error:
-        note = (
-            f"Raised by the {role} ({name_of(function)}), which minimize() calls as "
-            f"{role}(x, *params)."
-        )
-        text = str(error).lower()
+        label, text = f"the {role} ({name_of(function)})", str(error).lower()
+        note = f"Raised by {label}, which minimize() calls as {role}(x, *params)."
         if "float" in text and "double" in text:
             note += (
                 " It works in float64: call .double() on the tensors and modules that the "
@@ -247,12 +226,4 @@ def _as_float64(role: str, function: TorchFunction, result: object) -> Tensor:
     raise TypeError(
         f"the {role} ({name_of(function)}) returned {describe(result)}, not a floating-point "
         f"tensor. {hint}"
-    )
-
-
-def _no_gradient(role: str, function: TorchFunction) -> ValueError:
-    return ValueError(
-        f"no gradient leads from the {role} ({name_of(function)}) to x. Look for detach(), item() "
-        "or torch.tensor(...) in it: join values with torch.stack, and wrap NumPy code in "
-        "differentiable()."
     )

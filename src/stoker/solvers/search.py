@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from stoker.solvers.arrays import Array, Mask, to_array
 from stoker.solvers.checked_function import CheckedFunction, Undefined, random_weights
@@ -16,7 +17,7 @@ _HIDDEN = Finding(
     "The gradient could not be checked: noise in the value hides its changes. Compute in float64, "
     "tighten the solver's tolerance, or take out a large constant term.",
 )
-_PASS_BOUNDS = "If the function is defined only within limits, pass them: bounds=(lower, upper)."
+_LIMITS = "If the function is defined only within limits, pass them: bounds=(lower, upper)."
 
 
 @dataclass
@@ -38,15 +39,16 @@ class Search:
         if finding := self._non_finite(given, "at x"):
             return finding
         finding = self._on_any_scale(given)
-        if finding is None and function.weights.size > 1:
-            resolution, finding = self.resolution, None
-            with contextlib.suppress(Undefined):
-                finding = self._balance() and self._on_any_scale(Slopes(function, self.x))
-            self.resolution = resolution
-            if not finding or finding is _HIDDEN or finding.cause in ("non-finite", "stateful"):
-                return None
-            return finding._replace(text=f"With each output on its own scale: {finding.text}")
-        return finding
+        if finding or function.weights.size == 1 or self.near is None:
+            return finding
+        resolution = self.resolution
+        with contextlib.suppress(Undefined):
+            if self._balance(self.near):
+                finding = self._on_any_scale(Slopes(function, self.x))
+        self.resolution = resolution
+        if not finding or finding is _HIDDEN or finding.cause in ("non-finite", "stateful"):
+            return None
+        return finding._replace(text=f"With each output on its own scale: {finding.text}")
 
     def _on_any_scale(self, given: Slopes) -> Finding | None:
         """A step is in proportion to its entry, and does not cross zero, where poles tend to be."""
@@ -85,10 +87,9 @@ class Search:
             shares[is_rough] = 1  # A kink at x
         return shares
 
-    def _balance(self) -> bool:
+    def _balance(self, near: Slopes) -> bool:
         """Weigh each output by how little it changes, if they differ. Noise is not magnified."""
-        assert self.near is not None
-        function, point, scale = self.function, self.near.point, self.near.scale
+        function, point, scale = self.function, near.point, near.scale
         offsets = LONGEST_STEP * scale * random_weights(self.rng, 3 * len(scale)).reshape(3, -1)
         offsets = np.vstack([0 * scale, 1e-5 * offsets[0], -1e-5 * offsets[0], offsets])
         middle, ahead, behind, *far = (to_array(function.outputs(point + o)) for o in offsets)
@@ -97,7 +98,8 @@ class Search:
         least = sizes[sizes > 0].min(initial=sizes.max())
         if sizes.max() <= 4 * least:
             return False
-        function.weights = function.weights * np.exp2(np.log2(least / sizes.clip(least)).round())
+        shares = (least / sizes.clip(least)).clip(128 * torch.finfo(function.first[1].dtype).tiny)
+        function.weights = function.weights * np.exp2(np.log2(shares).round())
         return True
 
     def _examine(self, scale: Array, is_zero: Mask) -> Finding | None:
@@ -107,11 +109,9 @@ class Search:
                 return self._examine_once(reach * scale, reach * scale, is_zero)
             except Undefined as error:
                 if reach == 1e-4 and error.__cause__:
-                    error.__cause__.add_note(f"check_gradient called it near x. {_PASS_BOUNDS}")
+                    error.__cause__.add_note(f"check_gradient called it near x. {_LIMITS}")
                     raise error.__cause__ from None
-        return Finding(
-            "non-finite", f"The value is not finite at some points near x. {_PASS_BOUNDS}"
-        )
+        return Finding("non-finite", f"The value is not finite at some points near x. {_LIMITS}")
 
     def _examine_once(self, reach: Array, scale: Array, is_zero: Mask) -> Finding | None:
         function, x, rng = self.function, self.x, self.rng
@@ -122,10 +122,8 @@ class Search:
         near = Slopes(function, self._inside(x + np.where(is_out, -offset, offset), scale))
         # The same point again, with its backward pass held until another has been evaluated.
         held, at_x = function.forward(near.point), Slopes(function, self._inside(x, scale))
-        again, drift = (
-            function.gradient(*held, _UPSTREAM),
-            abs(function.value(held[1]) - near.value),
-        )
+        again = function.gradient(*held, _UPSTREAM)
+        drift = abs(function.value(held[1]) - near.value)
         if finding := self._non_finite(near, "near x") or self._unrepeatable(near, at_x, again):
             return finding
 
@@ -151,12 +149,11 @@ class Search:
         at_x.start(scale, self.rtol, rng)
         at_x.step, at_x.error, at_x.is_at_x = near.step, near.error, True
         at_x.measure(2)
-        if at_x.misfit() <= min(
-            30 * max(near.error, near.misfit()), near.tolerance + at_x.tolerance
-        ):
+        noise = max(near.error, near.misfit())
+        if at_x.misfit() <= min(30 * noise, near.tolerance + at_x.tolerance):
             return None
         at_x.calibrate(at_x.worst)
-        at_x.error = max(at_x.error, near.error, near.misfit())
+        at_x.error = max(at_x.error, noise)
         at_x.measure()
         finding = diagnose(at_x)
         return finding and finding._replace(text=f"At x itself, though not near it: {finding.text}")
@@ -170,16 +167,15 @@ class Search:
         indices = np.flatnonzero(~np.isfinite(at.gradient)).tolist()
         if not np.isfinite(at.value):
             text = f"The value is {at.value} at x. Check at a point where the function is defined."
-        elif indices:
-            text = (
-                f"The gradient is not finite {where} in {len(indices)} of its {len(at.point)} "
-                f"entries: {entry_name(indices[0], self.function.shape)} is "
-                f"{at.gradient[indices[0]]}. Look for a division by zero, or a root or logarithm "
-                "of zero, even in a branch that where() discards."
-            )
-        return (
-            Finding("non-finite", text, indices) if indices or not np.isfinite(at.value) else None
+            return Finding("non-finite", text, indices)
+        if not indices:
+            return None
+        text = (
+            f"The gradient is not finite {where} in {len(indices)} of its {len(at.point)} entries: "
+            f"{entry_name(indices[0], self.function.shape)} is {at.gradient[indices[0]]}. Look for "
+            "a division by zero, or a root or logarithm of zero, even in a discarded branch."
         )
+        return Finding("non-finite", text, indices)
 
     def _unrepeatable(self, near: Slopes, other: Slopes, again: Array) -> Finding | None:
         """`again` is near's gradient once more, for another upstream gradient, after `other`."""
@@ -189,10 +185,8 @@ class Search:
                 "The function changes its argument behind autograd's back. Give the solver a copy: "
                 "x.detach().numpy().copy().",
             )
-        change, allowed = (
-            rms(again / _UPSTREAM - near.gradient),
-            10 * self.rtol * rms(near.gradient),
-        )
+        change = rms(again / _UPSTREAM - near.gradient)
+        allowed = 10 * self.rtol * rms(near.gradient)
         # A small change may be an inexact solver's, unless the result is just the other point's.
         if change <= allowed and not rms(again / _UPSTREAM - other.gradient) < 1e-3 * change:
             return None

@@ -7,17 +7,21 @@ import numpy as np
 from stoker.solvers import ipopt
 from stoker.solvers.arrays import Array, Indices
 from stoker.solvers.ipopt import Iterate
-from stoker.solvers.nlp import NLP
+from stoker.solvers.nlp import NLP, Point
 
 _WARM_BARRIER = 1e-6
 _MOST_STACKED_ITERATIONS = 200
 
 
-def solve(nlp: NLP, x: Array, multipliers: Array | None) -> Iterate:
+def solve(nlp: NLP, multipliers: Array | None) -> Iterate:
     """The start is warm if there are `multipliers`."""
-    is_warm = multipliers is not None
-    multipliers = np.zeros((len(x), len(nlp.lower))) if multipliers is None else multipliers
-    end = _solve_each(nlp, Iterate.first(x, multipliers, nlp.first_scales), is_warm)
+    is_warm, zeros = multipliers is not None, np.zeros((3, len(nlp.start)), np.int64)
+    scales = _scales(nlp, nlp.at(nlp.inside(nlp.start)), may_loosen=is_warm)
+    if multipliers is None:
+        multipliers = np.zeros((len(scales), len(nlp.lower)))
+        scales[:, 1:] = scales[:, 1:].clip(max=1)  # Far from a solution, a small slope says little.
+    start = Iterate(nlp.start, multipliers, scales, zeros[0], zeros[1], zeros[2] > 0)
+    end = _solve_each(nlp, start, is_warm)
     if not end.is_solved.all():
         return end
     # The scales were chosen at the start. If it was steep there, they have loosened the tolerance.
@@ -59,11 +63,25 @@ def _run(nlp: NLP, start: Iterate, is_warm: bool, most: int) -> Iterate:
             return start
 
 
+def _scales(nlp: NLP, point: Point, may_loosen: bool) -> Array:
+    """Factors for the objective and each constraint that suit IPOPT's absolute tolerances.
+
+    They bring a slope above 100 down to that, and one below 0.1 up to 1. Slopes are taken at a
+    nearby point too, since this one may be a minimum.
+    """
+    slopes = point.slopes
+    if (may_loosen or slopes.min() < 0.1) and (nearby := nlp.nearby(point.x, 1)):
+        others = Point(nearby, nlp.jacobian).slopes
+        slopes = np.maximum(slopes, others if may_loosen else np.minimum(others, 1))
+    slopes = np.where(slopes > 1e-300, slopes, 1)
+    return np.where(slopes < 0.1, 1, np.minimum(slopes, 100)) / slopes
+
+
 def _too_loose(nlp: NLP, end: Iterate) -> tuple[Indices, Array]:
     """The members that miss the tolerance under scales that are chosen now, and those scales."""
     point, size = nlp.at(end.x), nlp.size
-    scales = nlp.scales(point, may_loosen=end.scales.min() < 0.1)
-    has_risen = scales > 10 * end.scales
+    scales = _scales(nlp, point, may_loosen=end.scales.min() < 0.1)
+    has_risen = scales > (1000 if nlp.uses_hessian else 10) * end.scales  # Newton mends a little.
     if has_risen.any():
         gaps = np.nan_to_num(nlp.gaps(np.hstack([end.x, point.constraints])), posinf=0)
         residuals = point.lagrangian_gradient(end.multipliers) + end.multipliers[:, :size]

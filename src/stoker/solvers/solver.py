@@ -2,10 +2,16 @@
 
 import functools
 import weakref
+from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+
 from stoker.messages import describe, name_of
-from stoker.solvers.problems import Callback, find_method, missing_method
+from stoker.solvers.internals import cyipopt_size
+
+Callback = Callable[..., Any]
 
 
 class Role:
@@ -13,24 +19,21 @@ class Role:
 
     def __init__(self, role: str, function: Callback) -> None:
         if not callable(function):
-            raise TypeError(
-                f"{role}= is {describe(function)}, not a function. Pass the function itself, "
-                "without calling it."
-            )
-        self.function = function
-        self._label = f"the {role} ({name_of(function)})"
+            fix = "Pass the function itself, without calling it."
+            raise TypeError(f"{role}= is {describe(function)}, not a function. {fix}")
+        self.function, self._label = function, f"the {role} ({name_of(function)})"
 
     def __str__(self) -> str:
         return self._label
 
 
-class _Position:
+class _LatestPoint:
     """Where a solver was last evaluated. All functions made from one object share it."""
 
     point: object = None
 
 
-_positions: weakref.WeakValueDictionary[int, _Position] = weakref.WeakValueDictionary()
+_latest_points: weakref.WeakValueDictionary[int, _LatestPoint] = weakref.WeakValueDictionary()
 
 
 def _owner(objective: Any) -> object:
@@ -44,8 +47,9 @@ def _owner(objective: Any) -> object:
 class Solver:
     """The callables behind one `differentiable`. With no derivative, the objective gives a pair."""
 
-    def __init__(self, objective: Any, **derivatives: Any) -> None:
-        given = {role: each for role, each in derivatives.items() if each is not None}
+    def __init__(self, objective: Any, *derivatives: Any) -> None:
+        named = zip(("gradient", "hessian", "jacobian", "vjp"), derivatives, strict=True)
+        given = {role: each for role, each in named if each is not None}
         first = [role for role in given if role != "hessian"]
         if len(first) > 1:
             raise TypeError(
@@ -54,46 +58,82 @@ class Solver:
             )
         self.is_scalar = first in ([], ["gradient"])
         if "hessian" in given and not self.is_scalar:
-            raise TypeError(
-                f"hessian= goes with gradient=, for a function that returns a number, not with "
-                f"{first[0]}=."
-            )
+            rule = "hessian= goes with gradient=, for a function that returns a number"
+            raise TypeError(f"{rule}, not with {first[0]}=.")
         if isinstance(objective, type):
-            raise TypeError(
-                f"the objective is {describe(objective)}. Pass an instance: "
-                f"differentiable({objective.__name__}(...))."
-            )
+            fix = f"Pass an instance: differentiable({objective.__name__}(...))."
+            raise TypeError(f"the objective is {describe(objective)}. {fix}")
         if given.get("gradient") is True:  # As SciPy's jac=True
             del given["gradient"]
 
         self._owner = _owner(objective)
-        method = find_method(objective, "objective")
+        method = _find_method(objective, "objective")
         if method is not None and not first:
-            given["gradient"] = find_method(objective, "gradient")
+            given["gradient"] = _find_method(objective, "gradient")
             if given["gradient"] is None:
-                raise missing_method(objective, "gradient")
+                raise _missing_method(objective, "gradient")
         if method is None and not callable(objective):
             if hasattr(objective, "shape") or type(objective).__module__ == "builtins":
                 raise TypeError(
                     f"the objective is {describe(objective)}, not a function or a problem object. "
                     "Pass the function itself, and call the result: differentiable(f, g)(x)."
                 )
-            raise missing_method(objective, "objective")
+            raise _missing_method(objective, "objective")
 
         roles = {role: Role(role, each) for role, each in given.items()}
         self.objective = Role("objective", method or objective)
         self.jacobian = roles.get("gradient") or roles.get("jacobian")
-        self.vjp = roles.get("vjp")
-        self.hessian = roles.get("hessian")
+        self.vjp, self.hessian = roles.get("vjp"), roles.get("hessian")
         self.returns_pair = self.jacobian is None and self.vjp is None
-        self.position = _positions.setdefault(id(self._owner), _Position())
+        self.latest = _latest_points.setdefault(id(self._owner), _LatestPoint())
 
     def no_second_derivative(self) -> NotImplementedError:
-        fix = (
-            "Pass it: differentiable(..., hessian=...)."
-            if self.is_scalar
-            else "Only a function that returns a number can have one, through hessian=."
-        )
+        fix = "Pass it: differentiable(..., hessian=...)."
+        if not self.is_scalar:
+            fix = "Only a function that returns a number can have one, through hessian=."
         return NotImplementedError(
             f"a second derivative of {self.objective} is needed, but it has no Hessian. {fix}"
         )
+
+
+def _find_method(problem: object, name: str) -> Callback | None:
+    """A method of a problem object, whatever Python has done to its name."""
+    mangled = (f"_{cls.__name__.lstrip('_')}__{name}" for cls in type(problem).__mro__)
+    for spelling in (name, *mangled, f"__{name}", f"_{name}"):
+        if callable(problem) and spelling not in dir(problem):
+            continue  # A proxy of a function may answer to any name.
+        method: Callback | None = getattr(problem, spelling, None)
+        if callable(method):
+            size = cyipopt_size(problem)
+            return _on_a_vector(method, size) if isinstance(size, int) else method
+    return None
+
+
+def _missing_method(problem: object, name: str) -> TypeError:
+    owner = type(problem).__name__
+    names = [each for each in dir(problem) if not each.endswith("__")]
+    close = get_close_matches(name, names)
+    near = [each for each in names if each in close or name[:3] in each.lower()]
+    return TypeError(
+        f"the {owner} has no method {name!r}, nor one called _{owner.lstrip('_')}__{name}, "
+        f"__{name} or _{name}. "
+        + (f"The nearest names are {', '.join(near[:6])}. " if near else "")
+        + f"(Inside a class body Python rewrites __{name} to _ClassName__{name}, with the name of "
+        "the class in which it is written: this is name mangling.) Pass the methods themselves: "
+        "differentiable(problem.my_objective, problem.my_gradient)."
+    )
+
+
+def _on_a_vector(method: Callback, size: int) -> Callback:
+    """IPOPT's callbacks count on a vector of the problem's own length."""
+
+    def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if np.size(x) != size:
+            raise ValueError(
+                f"the problem has {size} variables, but the tensor has shape {np.shape(x)}. Give "
+                "it one point at a time, or a batch through torch.func.vmap."
+            )
+        return method(np.ravel(x), *args, **kwargs)
+
+    call.__name__ = name_of(method)
+    return call

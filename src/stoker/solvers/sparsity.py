@@ -6,6 +6,7 @@ All members of a batch share one pattern.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -20,15 +21,11 @@ from stoker.solvers.arrays import Array, Indices, Mask
 
 _SMALL = 10_000
 """Up to this many entries, looking for zeros costs more than it saves."""
-_PRODUCTS_AT_ONCE = 128
-_SPLIT = 4
+_PRODUCTS_AT_ONCE, _SPLIT = 128, 4
 
 
-class TooDense(Exception):
-    """Reads as the size that the matrix would need."""
-
-    def __init__(self, entries: int) -> None:
-        super().__init__(f"{entries:,} entries ({8 * entries / 1e6:,.0f} MB)")
+class TooDense(ValueError):
+    """A matrix is past its limit."""
 
 
 class Jacobian:
@@ -43,7 +40,7 @@ class Jacobian:
 
     def vjp(self, vectors: Array) -> Array:
         output, shape = self.output, (len(vectors), self.members, self.shape[1])
-        if not output.requires_grad or not len(vectors):
+        if not output.requires_grad:
             return np.zeros(shape)
 
         def product(upstream: Tensor, is_batched: bool) -> Array:
@@ -84,8 +81,9 @@ def _by_group(
 ) -> Array:
     """The products with each group's part of `weights`, and then those with the `extra` vectors."""
     count, results = groups.max(initial=0) + 1, []
-    for first in range(0, count, _PRODUCTS_AT_ONCE):
-        last = min(first + _PRODUCTS_AT_ONCE, count)
+    at_once = min(max(100_000 // len(groups), 8), _PRODUCTS_AT_ONCE)  # To stay in the CPU's cache
+    for first in range(0, count, at_once):
+        last = min(first + at_once, count)
         vectors = (groups == np.arange(first, last)[:, None]) * weights
         results.append(product(np.vstack([vectors, *extra]) if last == count else vectors))
     return np.concatenate(results)
@@ -107,8 +105,7 @@ def _dense_columns(columns: Indices, width: int) -> Mask:
     """Those that save more colours than the one product that each of them costs."""
     counts = np.bincount(columns, minlength=width)
     ranked = np.append(np.sort(counts)[::-1], 0)
-    is_dense: Mask = counts > ranked[np.argmin(2 * np.arange(width + 1) + ranked)]
-    return is_dense
+    return counts > int(ranked[np.argmin(2 * np.arange(width + 1) + ranked)])
 
 
 def _colour(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Indices:
@@ -130,17 +127,15 @@ def _colour(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Indices:
 class Pattern:
     """Where a matrix may be nonzero. `keys` are the sorted positions in the flattened matrix."""
 
-    def __init__(self, keys: Indices, shape: tuple[int, int], has_jvp: bool, limit: int) -> None:
+    def __init__(self, keys: Indices, shape: tuple[int, int], has_jvp: bool) -> None:
         self.keys, self.shape, (height, width) = keys, shape, shape
         self.rows, self.columns = np.divmod(keys, width)
         self.weights = _weights(height)
-        is_dense = has_jvp and _dense_columns(self.columns, width)
-        self._dense = np.flatnonzero(is_dense)
-        self._by_jvp = np.isin(self.columns, self._dense) if has_jvp else keys < 0
+        is_dense = _dense_columns(self.columns, width) if has_jvp else np.zeros(width, bool)
+        self._by_jvp, self._groups = is_dense[self.columns], _one_each(is_dense.nonzero()[0], width)
         self._colours = _colour(self.rows[~self._by_jvp], self.columns[~self._by_jvp], shape)
-        size = (self._colours.max(initial=0) + 1) * width + len(self._dense) * height
-        if min(size, height * width) > limit:
-            raise TooDense(min(size, height * width))
+        self.size = (self._colours.max(initial=0) + 1) * width + is_dense.sum() * height
+        """The entries of all the products that it takes."""
 
     @cached_property
     def _weighted_sum(self) -> Any:
@@ -155,12 +150,9 @@ class Pattern:
             return jacobian.vjp(np.eye(height)).swapaxes(0, 1).reshape(jacobian.members, -1), 0.0
         products = _by_group(jacobian.vjp, self._colours, np.ones(1), self.weights)
         values, check = products[self._colours[self.rows], :, self.columns], products[-1].T
-        if len(self._dense):
-            groups = _one_each(self._dense, width)
-            rows, columns = self.rows[self._by_jvp], self.columns[self._by_jvp]
-            values[self._by_jvp] = _by_group(jacobian.jvp, groups, np.ones(1))[
-                groups[columns], :, rows
-            ]
+        if self._by_jvp.any():
+            dense, chosen = _by_group(jacobian.jvp, self._groups, np.ones(1)), self._by_jvp
+            values[chosen] = dense[self._groups[self.columns[chosen]], :, self.rows[chosen]]
         if is_full or not np.isfinite(check).all():
             return values.T, 0.0
         sizes = self._weighted_sum @ np.abs(values) + np.abs(check)
@@ -172,20 +164,32 @@ class Pattern:
 class SparseDerivative:
     """Evaluates one matrix at any point. Its pattern grows when a point shows new entries."""
 
-    _has_jvp, _is_constant, _noise = False, True, 0.0
+    _is_constant, _noise = True, 0.0
     _first: tuple[Array, Array] | None = None
 
-    def __init__(self, first: Jacobian, probes: Iterable[Jacobian], limit: int) -> None:
+    def __init__(self, first: Jacobian, probes: Iterable[Jacobian], limit: int, what: str) -> None:
         """The `probes`, at other points, are drawn only if the matrix is not small."""
-        shape, size = first.shape, first.shape[0] * first.shape[1]
-        self._limit = max(limit, 100 * sum(shape))
-        is_small = first.members * size <= _SMALL
-        probes = [] if is_small else list(probes) or [first]
+        self._shape, size = first.shape, first.shape[0] * first.shape[1]
+        self._limit = max(limit, 100 * sum(first.shape))
+        self._refusal = what.format(
+            f"is dense. It would need {size:,} entries ({size / 125_000:,.0f} MB), and may have "
+            f"{self._limit:,}"
+        )
+        probes = [] if first.members * size <= _SMALL else list(probes) or [first]
         self._has_jvp = any(each.has_jvp() for each in probes)
-        keys = np.arange(size, dtype=np.int64) if is_small else self._find(probes)
-        self.pattern = Pattern(keys, shape, self._has_jvp, self._limit)
+        self._set_pattern(self._find(probes) if probes else np.arange(size, dtype=np.int64))
+
+    def _set_pattern(self, keys: Indices) -> None:
+        self._check_size((pattern := Pattern(keys, self._shape, self._has_jvp)).size)
+        self.pattern = pattern
+
+    def _check_size(self, size: float) -> None:
+        if min(size, self._shape[0] * self._shape[1]) > self._limit:
+            raise TooDense(self._refusal)
 
     def read(self, jacobian: Jacobian) -> tuple[Pattern, Array]:
+        if not jacobian.shape[0]:
+            return self.pattern, np.zeros((jacobian.members, 0))
         # The matrix of a linear or quadratic function never changes, which one product shows.
         if is_constant := self._is_constant and jacobian.shape[0] > 1:
             product = jacobian.vjp(self.pattern.weights[None])
@@ -194,11 +198,10 @@ class SparseDerivative:
         values, miss = self.pattern.read(jacobian)
         if miss > self._noise:
             keys = np.union1d(self.pattern.keys, self._find([jacobian]))
-            if len(keys) == len(self.pattern.keys):
-                self._noise = 100 * miss  # It was rounding, as in float32 or in a cancellation.
-            else:
-                self.pattern = Pattern(keys, jacobian.shape, self._has_jvp, self._limit)
-                values, _ = self.pattern.read(jacobian)
+            if len(keys) > len(self.pattern.keys):
+                self._set_pattern(keys)
+                values, miss = self.pattern.read(jacobian)
+            self._noise = 100 * miss  # What is left is rounding, as in float32 or a cancellation.
         self._is_constant = is_constant and self._first is None
         self._first = (product, values) if self._is_constant else None
         return self.pattern, values
@@ -216,27 +219,22 @@ class SparseDerivative:
         sample = _one_each(rng.choice(height, min(height, 16), replace=False), height)
         lengths = np.sort(_nonzero(vjps[:1], sample).sum(1))
         estimate = height * lengths[: max(len(lengths) - 2, 1)].mean()
-        if estimate > self._limit:
-            raise TooDense(height * width)
+        self._check_size(estimate)
         if estimate > height * width / 2 and height * width <= self._limit:
             return np.arange(height * width, dtype=np.int64)
 
         blocks, columns = np.zeros(width, np.int64), np.arange(width, dtype=np.int64)
-        found, size = [], _SPLIT
-        while size < height:
-            size *= _SPLIT
+        found, size = [], _SPLIT ** math.ceil(math.log(height + 1, _SPLIT))
         while size > 1 and len(columns):
             size //= _SPLIT
             total, count = -(-height // size), _SPLIT * np.bincount(columns).max()
-            if min(count, total) * width > 2 * _SPLIT * self._limit:
-                raise TooDense(height * width)
+            self._check_size(min(count, total) * width / (2 * _SPLIT))
             blocks = (_SPLIT * blocks[:, None] + np.arange(_SPLIT)).ravel()
             blocks, columns = blocks[blocks < total], columns.repeat(_SPLIT)[blocks < total]
             groups = rng.permutation(total) % count
             is_kept = _nonzero(vjps, groups.repeat(size)[:height])[groups[blocks], columns]
             is_dense = _dense_columns(columns[is_kept], width) & self._has_jvp
-            if is_dense.any():
-                dense = is_dense.nonzero()[0]
+            if len(dense := is_dense.nonzero()[0]):
                 index, rows = _nonzero(jvps, _one_each(dense, width)).nonzero()
                 found.append(rows * width + dense[index])
             is_kept &= ~is_dense[columns]
