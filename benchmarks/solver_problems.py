@@ -14,7 +14,7 @@ CASADI_OPTIONS = {
 
 
 def van_der_pol(steps, first, **options):
-    """Bring the oscillator to rest by Euler steps. A row of x is a state, and the control before it."""
+    """Bring the oscillator to rest by Euler steps. A row of x is a state and the control for it."""
     dt = DURATION / steps
 
     def defects(x, first):
@@ -79,3 +79,20 @@ def solve_qps_in_cvxpylayers(*params):
     problem = cvxpy.Problem(cvxpy.Minimize(cost), [rows @ x <= limits, x >= -1, x <= 1])
     one_thread = {"n_jobs_forward": 1, "n_jobs_backward": 1}
     return CvxpyLayer(problem, symbols, [x])(*params, solver_args=one_thread)[0]
+
+
+def portfolio(size):
+    """A quadratic on the simplex, whose whole matrix is a parameter."""
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(size, size))
+    risk = torch.tensor(factors @ factors.T / size + np.eye(size), requires_grad=True)
+    gain = torch.tensor(rng.normal(size=size) / size, requires_grad=True)
+    return lambda: minimize(
+        lambda x, risk, gain: x @ risk @ x / 2 - gain @ x,
+        torch.full((size,), 1 / size),
+        risk,
+        gain,
+        constraints=lambda x, *_: x.sum(),
+        bounds=(0, None),
+        constraint_bounds=(1, 1),
+    )

@@ -1,4 +1,4 @@
-"""What a solver costs inside autograd, to check, and to differentiate through `minimize`."""
+"""What a solver costs inside autograd, and what it costs to check its gradient."""
 
 import statistics
 from collections import Counter
@@ -9,7 +9,7 @@ from scipy.optimize import rosen, rosen_der
 
 from benchmarks.gradient_cases import right_cases, wrong_cases
 from benchmarks.measure import race, ratio
-from stoker.solvers import check_gradient, differentiable, minimize
+from stoker.solvers import check_gradient, differentiable
 
 
 def objective(x):
@@ -93,42 +93,8 @@ def verdicts(seeds):
     )
 
 
-def portfolio(size):
-    """A quadratic on the simplex, whose whole matrix is a parameter."""
-    rng = np.random.default_rng(0)
-    factors = rng.normal(size=(size, size))
-    risk = torch.tensor(factors @ factors.T / size + np.eye(size), requires_grad=True)
-    gain = torch.tensor(rng.normal(size=size) / size, requires_grad=True)
-    return lambda: minimize(
-        lambda x, risk, gain: x @ risk @ x / 2 - gain @ x,
-        torch.full((size,), 1 / size),
-        risk,
-        gain,
-        constraints=lambda x, *_: x.sum(),
-        bounds=(0, None),
-        constraint_bounds=(1, 1),
-    )
-
-
-def passes(size, rounds):
-    solve = portfolio(size)
-    contenders = {
-        "backward": (lambda *_: (solve().x ** 2).sum().backward, 1),
-        "forward": (lambda *_: solve, 1),
-    }
-    times = race(contenders, rounds)
-    print(
-        f"  minimize, {size:4} variables and {size * size + size:9,} parameters: forward "
-        f"{statistics.median(times['forward']) / 1000:6.0f} ms, backward "
-        f"{ratio(*times.values()):.3f} times that"
-    )
-
-
 def run(rounds):
     print("\nSolvers")
     overhead(rounds)
     solver_calls()
     verdicts(range(200))
-    for size in (10, 100):
-        passes(size, rounds)
-    passes(1000, 1)
