@@ -35,6 +35,7 @@ class Fit(NamedTuple):
     noise: float
     curvature: float
     is_flat: bool
+    is_curve: bool
 
 
 class Slopes:
@@ -78,7 +79,8 @@ class Slopes:
         cubic = _FIT @ rises
         noise = max(math.hypot(*(rises - _POWERS @ cubic)) / math.sqrt(3), self.function.rounding)
         bend = abs(cubic[3]) if abs(cubic[3]) > 6 * noise else 0.0
-        return Fit(step, cubic[1] / step, noise / step, bend / step, not rises.any())
+        is_curve = bend > 0 or abs(cubic[2]) > 50 * noise
+        return Fit(step, cubic[1] / step, noise / step, bend / step, not rises.any(), is_curve)
 
     def calibrate(self, direction: Array) -> None:
         """Choose the step, and find its error."""
@@ -95,7 +97,7 @@ class Slopes:
         if long.noise * long.step < 10 * noise:  # The same noise, seen twice
             noise = math.hypot(noise, long.noise * long.step) / math.sqrt(2)
         # Only a curve is regular between the steps. What the cubic leaves of it looks like noise.
-        shares = np.geomspace(short.step / long.step, 1, 30 if long.curvature else 2)
+        shares = np.geomspace(short.step / long.step, 1, 30 if long.is_curve else 2)
         errors = np.maximum(noise / long.step / shares, long.noise * shares)
         errors += long.curvature * shares**2
         self.step, self.error = long.step * shares[errors.argmin()], errors.min()

@@ -56,14 +56,14 @@ class NewtonStep:
             pressure = np.abs(self.multipliers / force) * self._slopes**2
             sides = (~self._is_inequality | (pressure > gaps)) * _nearer_sides(nlp, self._values)
             no_gap = _VANISHED * np.abs(gaps) + 1e-15 * np.abs(self._values)
-            self._zeros: list[Array] = [_VANISHED * np.abs(self.multipliers), no_gap]
+            self.zeros: list[Array] = [_VANISHED * np.abs(self.multipliers), no_gap]
         else:
-            sides, self._zeros = earlier.sides, earlier._zeros
+            sides, self.zeros = earlier.sides, earlier.zeros
         for _ in range(_MOST_ACTIVE_SETS if nlp.hessian else 1):
             self.sides, self.lu = sides, self.factorize(sides)
             values, multipliers = self._solve(np.where(sides > 0, nlp.upper, nlp.lower))
             margins = np.where(sides, self._sense * sides * multipliers, nlp.gaps(values))
-            zero = np.where(sides, self._zeros[0], self._zeros[1])
+            zero = np.where(sides, self.zeros[0], self.zeros[1])
             is_wrong = self._is_inequality & (margins < -zero)
             if not is_wrong.any():
                 break

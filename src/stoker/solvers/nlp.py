@@ -80,7 +80,7 @@ class NLP:
         )
         jacobians = map(_jacobian_of, probes)
         self.jacobian = SparseDerivative(_jacobian_of(first), jacobians, MOST_IN_A_JACOBIAN, what)
-        self._latest = Point(first, self.jacobian)
+        self.latest = Point(first, self.jacobian)
 
         weights = np.tile(np.random.default_rng(0).uniform(1, 2, len(low)), (len(x), 1))
         hessian, hessians = _hessian_of(first, weights), (_hessian_of(p, weights) for p in again)
@@ -102,18 +102,18 @@ class NLP:
 
     def select(self, members: Indices) -> "NLP":
         """Some members of the batch. They go on sharing its patterns."""
-        if len(members) == len(self._latest.x):
+        if len(members) == len(self.latest.x):
             return self
         part = copy.copy(self)
         part.program = self.program.select(members)
-        part._latest = Point(part.program.at(self._latest.x[members]), self.jacobian)
+        part.latest = Point(part.program.at(self.latest.x[members]), self.jacobian)
         return part
 
     def at(self, x: Array) -> Point:
         """IPOPT asks for one thing at a time, so the latest point is kept."""
-        if self._latest.x.tobytes() != x.tobytes():
-            self._latest = Point(self.program.at(x.reshape(-1, self.size)), self.jacobian)
-        return self._latest
+        if self.latest.x.tobytes() != x.tobytes():
+            self.latest = Point(self.program.at(x.reshape(-1, self.size)), self.jacobian)
+        return self.latest
 
     def hessian_at(
         self, point: Point, multipliers: Array, factors: Array | None = None

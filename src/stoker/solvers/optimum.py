@@ -127,9 +127,8 @@ def minimize(
         solution, value = implicit.tie(problem, program, end, wants_gradient)
         solution, value = shaped(solution), shaped(value, shape[:batched])
     net, general = np.hsplit(end.multipliers, [problem.size])
-    found = Multipliers(
-        shaped(general, problem.shape), shaped(net.clip(0) - net), shaped(net.clip(0))
-    )
+    lower, upper = shaped(net.clip(0) - net), shaped(net.clip(0))
+    found = Multipliers(shaped(general, problem.shape), lower, upper)
     return Minimum(solution, value, counts(end.status), counts(end.iterations), found)
 
 

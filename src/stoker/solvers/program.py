@@ -89,7 +89,7 @@ class Program:
     def at(self, point: Array) -> Evaluation:
         shape = (len(point), *self.shape) if self.is_batched else self.shape
         x = torch.tensor(point.reshape(shape), device=float64_device(self.like.device))
-        value, constraints = self._call_all(x.requires_grad_())
+        value, constraints = self.call_all(x.requires_grad_())
         if any(tensor_version(each) != version for each, version in self._versions):
             raise ValueError(
                 f"the objective ({name_of(self.objective)}) changes a param in place, or the "
@@ -109,7 +109,7 @@ class Program:
             )
         return Evaluation(x, value, constraints, len(point))
 
-    def _call_all(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def call_all(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_batched:
             return self._call_one(x, *self.params)
         if self.can_vmap and len(x) > 1:
@@ -167,7 +167,7 @@ class Program:
             parts = torch.split(joint.requires_grad_(), [each.numel() for each in tensors])
             x, *rest = (a.view_as(b).to(b.device) for a, b in zip(parts, tensors, strict=True))
             params = [rest.pop(0) if _needs_gradient(each) else each for each in self.params]
-            outputs = replace(self, params=params)._call_all(x)
+            outputs = replace(self, params=params).call_all(x)
             return Evaluation(x, *outputs, here.members).lagrangian_gradient(multipliers)
 
         joint = torch.cat([each.detach().ravel().to(here.x.device) for each in tensors])
