@@ -1,5 +1,6 @@
 """`minimize` against CasADi and cvxpylayers, and how its time and memory grow with the size."""
 
+import gc
 import statistics
 import subprocess
 import sys
@@ -108,8 +109,10 @@ def dense(size, rounds):
 
 def run(rounds):
     print("\nminimize")
+    gc.freeze()  # Or the collection before each job would take longer than the job.
     for compare in (against_casadi, growth, against_cvxpylayers):
         compare(max(rounds // 3, 1))
     for size in (10, 100):
         dense(size, rounds)
     dense(1000, 1)
+    gc.unfreeze()

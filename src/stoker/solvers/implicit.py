@@ -145,8 +145,8 @@ class Sensitivity:
             text = "minimize can differentiate its value here, but not its x"
             raise NotImplementedError(f"{text}: {self._why_no_hessian}")
         side, size, lu = np.zeros(self._coinciding.shape), self._size, step.lu
-        side[:, :size] = -upstream.reshape(-1, size)
-        weights, is_used = lu.solve(side), np.asarray(side.any(1))
+        side[:, :size] = upstream.reshape(-1, size)
+        weights, is_used = -lu.solve(side), np.asarray(side.any(1))
 
         # A finite derivative settles as Newton's method converges. An infinite one keeps growing.
         is_infinite = is_used & ~step.is_finite
