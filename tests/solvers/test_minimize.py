@@ -243,14 +243,12 @@ def test_x_and_value_in_one_loss():
     close(p.grad, [1, 4])
 
 
-def test_the_backward_pass_is_one_factorization_and_calls_no_function(monkeypatch):
-    calls, eigh = [], np.linalg.eigh
-    p = randoms(500, 4)
+def test_the_backward_pass_calls_no_function():
+    calls, p = [], randoms(500, 4)
     result = minimize(lambda x, p: calls.append("objective") or distance(x, p), torch.zeros(4), p)
     calls.clear()
-    monkeypatch.setattr(np.linalg, "eigh", lambda a: (a.size and calls.append(a.shape)) or eigh(a))
     result.x.sum().backward()
-    assert calls == [(4, 4)]
+    assert calls == []
     close(p.grad, torch.full((500, 4), 1 / 500, dtype=torch.float64))
 
 
@@ -332,16 +330,6 @@ def test_torch_func_is_refused_and_compile_steps_round_it():
     close(gradient_of(compiled, leaf(1, 2)), [2, 2])
 
 
-def test_a_large_problem_is_solved_with_limited_memory_and_a_huge_one_is_refused():
-    p = randoms(5000)
-    result = nearest(p)
-    close(result.x, p)
-    with pytest.raises(RuntimeError, match="at most 2,000 variables and constraints.*5,000"):
-        result.x.sum().backward()
-    with pytest.raises(ValueError, match="5,000 constraints on 5,000 variables are too many"):
-        nearest(p, constraints=lambda x, p: x, constraint_bounds=(0, 1))
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_it_works_where_gradients_are_off(mode):
     with mode():
@@ -357,6 +345,47 @@ def test_float32_in_gives_float32_out_and_the_solve_is_in_float64():
     result.x.sum().backward()
     assert (seen, result.value.dtype, x0.any()) == ({torch.float64}, torch.float32, False)
     assert_close((result.x, p.grad), (p, torch.ones(1, 2)))
+
+
+class OnMps(torch.Tensor):
+    """Stands for a tensor on Apple's GPU, under `FakeMps`."""
+
+    device = torch.device("mps")
+
+
+class FakeMps(torch.overrides.TorchFunctionMode):
+    """Moves tensors to and from `OnMps`, and refuses float64 there, as MPS does."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        given = [*args, *(kwargs or {}).values()]
+        targets = {each.type for each in given if isinstance(each, torch.device)}
+
+        def real(each):
+            return torch.device("cpu") if isinstance(each, torch.device) else each
+
+        result = function(*map(real, args), **{k: real(v) for k, v in (kwargs or {}).items()})
+        if isinstance(result, torch.Tensor):
+            if result.dtype is torch.float64 and ("mps" in targets or isinstance(result, OnMps)):
+                raise TypeError("MPS has no float64")
+            if targets:
+                return result.as_subclass(OnMps if "mps" in targets else torch.Tensor)
+        return result
+
+
+def test_tensors_on_a_device_without_float64_are_solved_on_the_cpu_and_come_back():
+    p = leaf([0.5, 3], [2, 0.25], dtype=torch.float32)
+    with FakeMps():
+        on_mps = p.to(torch.device("mps"))
+        with pytest.raises(TypeError, match="MPS has no float64"):
+            on_mps.double()
+        arguments = distance, torch.zeros(2, 2, device=on_mps.device), on_mps
+        result = minimize(*arguments, bounds=(0, 1), batched=True)
+        result = minimize(*arguments, bounds=(0, 1), batched=True, start=result)
+    parts = result.x, result.value, result.status, result.multipliers.upper
+    assert [type(each) for each in parts] == [OnMps] * 4
+    result.x.as_subclass(torch.Tensor).sum().backward()
+    assert result.x.tolist() == [[0.5, 1], [1, 0.25]]
+    close(p.grad, [[1, 0], [0, 1]])
 
 
 def test_a_result_that_is_dropped_frees_its_graph_at_once():
@@ -463,7 +492,7 @@ def test_a_param_that_is_changed_in_place_is_refused():
         minimize(drifting, torch.zeros(2), leaf(1, 2), options={"max_iter": 3})
 
 
-def test_only_minimize_needs_cyipopt_and_nothing_needs_scipy():
+def test_only_minimize_needs_cyipopt_and_scipy():
     script = """
 import sys
 sys.modules["cyipopt"] = sys.modules["scipy"] = None

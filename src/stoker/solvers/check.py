@@ -1,5 +1,6 @@
 """`check_gradient`: its arguments, and its verdict."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from stoker.messages import describe
 from stoker.rng import fork_rng
-from stoker.solvers.arrays import to_array
+from stoker.solvers.arrays import length, to_array
 from stoker.solvers.bounds import Bounds, read_bounds
 from stoker.solvers.bridge import differentiable
-from stoker.solvers.diagnosis import Cause, entry_name
-from stoker.solvers.inquiry import Inquiry
-from stoker.solvers.subject import Subject
+from stoker.solvers.checked_function import CheckedFunction
+from stoker.solvers.diagnosis import Cause, Finding, entry_name
+from stoker.solvers.nodes import has_hessian
+from stoker.solvers.search import Search
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,7 @@ class GradientCheck:
 
 
 def check_gradient(
-    function: Callable[[Tensor], Tensor] | Any,
-    x: Any,
-    *,
-    bounds: Bounds | None = None,
-    rtol: float = 2e-3,
+    function: Any, x: Any, *, bounds: Bounds | None = None, rtol: float = 2e-3
 ) -> GradientCheck:
     """Compare the gradient of `function` with its values, at `x` and near it, and name any mistake.
 
@@ -76,21 +74,49 @@ def check_gradient(
     if (lower == upper).all():
         raise ValueError("bounds= fixes every entry of x, so there is nothing to check.")
 
-    rng = np.random.default_rng(0)
-    subject = Subject(function, like, rng)
+    searches, point = [], np.clip(point, lower, upper)
+
+    def check(function: Any) -> Finding | None:
+        searches.append(Search(CheckedFunction(function, like, point), point, lower, upper, rtol))
+        return searches[-1].run()
+
     with fork_rng(), torch.inference_mode(False), torch.enable_grad():
-        inquiry = Inquiry(subject, lower, upper, rtol, rng)
-        finding = inquiry.run(np.clip(point, lower, upper))
-    if finding is not None:
-        return GradientCheck(
-            False, finding.cause, list(finding.indices), subject.evaluations, finding.text
-        )
-    text = f"The gradient is right, to within {100 * inquiry.resolution:.2g}% of its length."
-    if inquiry.resolution > 0.3:
-        text = (
-            "The gradient's sign and size are right. Noise in the value would hide anything else."
-        )
-    return GradientCheck(True, None, [], subject.evaluations, text)
+        finding, what = check(function), "The gradient is right"
+        if finding and _has_symmetric_gradient(searches[0]):
+            finding = check(lambda x: function((x + x.mT) / 2))
+            what = "For symmetric matrices, which the function expects, the gradient is right"
+        if not finding and has_hessian(searches[0].function.first[1]):
+            with contextlib.suppress(NotImplementedError):  # Another part of the function has none.
+                finding, what = check(_gradient_of(function)), f"{what}, as is the Hessian"
+                text = "The gradient is right, but hessian= is not. As the gradient's own Jacobian:"
+                finding = finding and Finding("hessian", f"{text} {finding.text}", finding.indices)
+    evaluations = sum(each.function.evaluations for each in searches)
+    if finding:
+        return GradientCheck(False, finding.cause, list(finding.indices), evaluations, finding.text)
+    text = f"{what}, to within {100 * searches[-1].resolution:.2g}% of its length."
+    if searches[-1].resolution > 0.3:
+        text = "The gradient's sign and size are right. Noise in the value hides anything else."
+    return GradientCheck(True, None, [], evaluations, text)
+
+
+def _has_symmetric_gradient(search: Search) -> bool:
+    """Whether x and its bounds are symmetric, and the gradient even near x, as cholesky's is."""
+    shape = search.function.shape
+    if len(shape) < 2 or not 1 < shape[-1] == shape[-2] or search.near is None:
+        return False
+    arrays = search.x, search.near.gradient, np.arctan(search.lower), np.arctan(search.upper)
+    matrices = (each.reshape(shape) for each in arrays)
+    return all(length(m - m.swapaxes(-1, -2)) <= 1e-5 * length(m) for m in matrices)
+
+
+def _gradient_of(function: Any) -> Callable[[Tensor], Tensor]:
+    @torch.enable_grad()
+    def gradient(x: Tensor) -> Tensor:
+        output = function(x.requires_grad_().clone())
+        weights = output.new_tensor(np.random.default_rng(0).uniform(1, 2, output.shape))
+        return torch.autograd.grad(output, x, weights, create_graph=True)[0]
+
+    return gradient
 
 
 def _point(x: Any) -> Tensor:

@@ -1,16 +1,16 @@
-"""Runs IPOPT on a program."""
+"""One run of IPOPT. The members of a batch are stacked into a single block-diagonal problem."""
 
-import importlib
+import contextlib
 import numbers
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stoker.solvers.arrays import Array, to_array
-from stoker.solvers.program import Evaluation, Program
+from stoker.solvers.arrays import Array, Indices, Mask
+from stoker.solvers.nlp import NLP
 
+_PUSHES = "bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push"
 _FAILURES = {
     2: "the constraints cannot be met: the problem is infeasible, at least near the points that it "
     "tried. Check the bounds and the constraints, or start elsewhere",
@@ -22,6 +22,8 @@ _FAILURES = {
     "constraints, or start elsewhere",
     -3: "it could not compute a step. Look for constraints that repeat one another",
     -4: 'it ran out of time. Raise options={"max_cpu_time": ...}',
+    -5: 'it ran out of time. Raise options={"max_wall_time": ...}',
+    -12: "an option is not valid, or asks for what this build of IPOPT lacks",
     -10: "there are too few degrees of freedom: more equality constraints than free variables. "
     "Remove those that repeat others",
     -13: "a function or a derivative was NaN or infinite. Start where all are finite, and add "
@@ -29,147 +31,140 @@ _FAILURES = {
 }
 
 
-class SolveError(RuntimeError):
-    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor."""
-
-    status: int
-    x: Any
-
-
 @dataclass
-class Limits:
-    """The bounds of the variables and then those of the constraints, in one array a side."""
-
-    lower: Array
-    upper: Array
-    count: int
-    """The number of variables."""
-
-    @property
-    def of_x(self) -> tuple[Array, Array]:
-        return self.lower[: self.count], self.upper[: self.count]
-
-
-@dataclass
-class Outcome:
-    """With IPOPT's signs: gradient + jacobian.T @ multipliers + bound_multipliers = 0."""
+class Iterate:
+    """Where IPOPT starts or ends. Each field has a row for each member."""
 
     x: Array
     multipliers: Array
-    bound_multipliers: Array
-    status: int
-    message: str
-    iterations: int
+    """Of each limit: positive at an upper one, and negative at a lower one."""
+    scales: Array
+    """The factors for the objective and for each constraint."""
+    status: Indices
+    iterations: Indices
+    is_convex: Mask
+    """Whether IPOPT's last factorization showed that there is no way down from here."""
+
+    def __getitem__(self, members: Indices | Mask) -> "Iterate":
+        return Iterate(*(each[members] for each in vars(self).values()))
+
+    def __setitem__(self, members: Indices, other: "Iterate") -> None:
+        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine[members] = theirs
 
     @property
-    def failure(self) -> str | None:
-        if self.status in (0, 1, 6):  # Solved; nearly so; or fixed by the constraints alone
-            return None
-        reason = _FAILURES.get(self.status, self.message.rstrip("."))
-        return f"IPOPT stopped with status {self.status}, because {reason}."
+    def is_solved(self) -> Mask:
+        return np.isin(self.status, (0, 1, 6))  # Solved; nearly so; fixed by the constraints alone
 
-
-def load_cyipopt() -> Any:
-    try:
-        return importlib.import_module("cyipopt")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "minimize needs the package cyipopt. Get it with `conda install -c conda-forge "
-            "cyipopt`, or with `pip install cyipopt` after `apt-get install coinor-libipopt-dev "
-            "pkg-config liblapack-dev libblas-dev`."
-        ) from error
+    def failure(self, member: int) -> str:
+        reason = _FAILURES.get(self.status[member], 'of what options={"print_level": 5} shows')
+        return f"with status {self.status[member]}, because {reason}."
 
 
 class _Callbacks:
-    """What cyipopt calls. It asks for one thing at a time, so the latest evaluation is kept."""
+    """What cyipopt calls. `factors` put the members' objectives on one scale."""
 
-    iterations = 0
+    iterations, barrier, is_convex = 0, 0.0, False
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._latest: tuple[bytes, Evaluation] | None = None
+    def __init__(self, nlp: NLP, factors: Array) -> None:
+        self._nlp, self._factors, self._patterns = nlp, factors, nlp.patterns
+        self._jacobian, self._hessian = nlp.jacobian.pattern.keys, np.zeros(0, np.int64)
+        if nlp.uses_hessian and (hessian := self._patterns[1]):
+            self._hessian = hessian.keys[hessian.rows >= hessian.columns]
 
-    def _at(self, x: Array) -> Evaluation:
-        if self._latest is None or self._latest[0] != x.tobytes():
-            self._latest = x.tobytes(), self._program.at(x)
-        return self._latest[1]
+    def _structure(self, keys: Indices, height: int) -> tuple[Indices, Indices]:
+        width, members = self._nlp.size, np.arange(len(self._factors))[:, None]
+        return (keys // width + height * members).ravel(), (keys % width + width * members).ravel()
+
+    def jacobianstructure(self) -> tuple[Indices, Indices]:
+        return self._structure(self._jacobian, self._patterns[0].shape[0])
+
+    def hessianstructure(self) -> tuple[Indices, Indices]:
+        return self._structure(self._hessian, self._nlp.size)
 
     def objective(self, x: Array) -> float:
-        return self._at(x).value.item()
+        return float(self._factors @ self._nlp.at(x).value)
 
     def gradient(self, x: Array) -> Array:
-        here = self._at(x)
-        return to_array(here.gradient(here.value))
+        return (self._factors[:, None] * self._nlp.at(x).gradient).ravel()
 
     def constraints(self, x: Array) -> Array:
-        return to_array(self._at(x).constraints)
+        return self._nlp.at(x).constraints.ravel()
 
     def jacobian(self, x: Array) -> Array:
-        here = self._at(x)
-        return here.jacobian(here.constraints)
-
-    def intermediate(self, mode: int, iteration: int, *_: Any) -> None:
-        self.iterations = iteration
-
-
-class _CallbacksWithHessian(_Callbacks):
-    """Without these two methods cyipopt chooses the limited-memory approximation."""
-
-    def __init__(self, program: Program, count: int) -> None:
-        super().__init__(program)
-        self._triangle = np.tril_indices(count)
-
-    def hessianstructure(self) -> Any:
-        return self._triangle
+        pattern, values = self._nlp.at(x).jacobian
+        return values[:, pattern.keys.searchsorted(self._jacobian)].ravel()
 
     def hessian(self, x: Array, multipliers: Array, factor: float) -> Array:
-        here = self._at(x)
-        gradient = here.gradient(here.lagrangian(multipliers, factor), create_graph=True)
-        return here.jacobian(gradient)[self._triangle]
+        found = self._nlp.hessian_at(self._nlp.at(x), multipliers, factor * self._factors)
+        if found is None:  # It has just grown too dense, so the run is about to stop.
+            return np.zeros(len(self._factors) * len(self._hessian))
+        return found[1][:, found[0].keys.searchsorted(self._hessian)].ravel()
+
+    def intermediate(self, mode: int, iteration: int, *progress: float) -> bool:
+        """Stops IPOPT once a pattern has grown: it cannot be told of more entries."""
+        self.iterations, self.barrier, regularization = iteration, progress[3], progress[5]
+        self.is_convex = iteration > 0 and regularization == 0 and self._nlp.uses_hessian
+        return self._nlp.patterns == self._patterns
 
 
-def solve(
-    program: Program, start: Array, limits: Limits, is_exact: bool, options: Mapping[str, Any]
-) -> Outcome:
-    count = limits.count
-    callbacks = _CallbacksWithHessian(program, count) if is_exact else _Callbacks(program)
-    lower, upper = np.clip([limits.lower, limits.upper], -2e19, 2e19)
-    problem = load_cyipopt().Problem(
-        count,
-        len(lower) - count,
-        callbacks,
-        lower[:count],
-        upper[:count],
-        lower[count:],
-        upper[count:],
-    )
-    defaults = {
+def all_options(nlp: NLP) -> dict[str, Any]:
+    """The user's, over the defaults."""
+    limited_memory = {"tol": 1e-8, "acceptable_tol": 1e-4, "acceptable_obj_change_tol": 1e-9}
+    return {
         "print_level": 0,
         "sb": "yes",  # No banner
-        # Tighter than IPOPT's own, since a derivative is only as good as the solution.
-        "tol": 1e-10 if is_exact else 1e-8,
-        # Limited memory often stalls short of that. Stop once the value has stopped changing.
-        **({} if is_exact else {"acceptable_tol": 1e-4, "acceptable_obj_change_tol": 1e-9}),
+        "max_iter": 3000,
+        # Tighter than IPOPT's own, since a derivative is only as good as the solution. Limited
+        # memory often stalls short of it, so that stops once the value has stopped changing.
+        **({"tol": 1e-10} if nlp.uses_hessian else limited_memory),
         # By default IPOPT steps a little outside the bounds, where a solver may be undefined.
         "bound_relax_factor": 0.0,
         # If rounding keeps it from the tolerance, go on to the acceptable level, not to an error.
         "tiny_step_tol": 0.0,
+        "min_refinement_steps": 0,  # It still refines a step that is not accurate.
         "check_derivatives_for_naninf": "yes",
+        "nlp_scaling_method": "user-scaling",
+        **nlp.options,
+        **({} if nlp.hessian else {"hessian_approximation": "limited-memory"}),
     }
+
+
+def run(nlp: NLP, start: Iterate, barrier: float | None, most: int) -> tuple[Iterate, float]:
+    """Where IPOPT ends, and its barrier parameter there. With a `barrier` the start is warm."""
+    import cyipopt  # Not at the top, where tools that import every file would need it.
+
+    (members, size), scale = start.x.shape, start.scales[:, 0].min()
+    factors, sides = start.scales[:, :1] / scale, np.clip([nlp.lower, nlp.upper], -2e19, 2e19)
+    callbacks = _Callbacks(nlp, factors[:, 0])
+    of_x, of_g = np.tile(sides[:, :size], members), np.tile(sides[:, size:], members)
+    problem = cyipopt.Problem(start.x.size, len(of_g[0]), callbacks, *of_x, *of_g)
+    # A user's obj_scaling_factor replaces a scale that is over 1, and adds to one that is under.
+    options: dict[str, Any] = {"obj_scaling_factor": max(scale, 1.0)}
+    if barrier:
+        options |= {f"warm_start_{name}": min(barrier, 1e-3) for name in _PUSHES}
+        options |= {"warm_start_init_point": "yes", "mu_init": barrier}
+    options |= all_options(nlp) | {"max_iter": max(most - int(start.iterations.max()), 0)}
+    bound, general = map(np.ravel, np.hsplit(factors * start.multipliers, [size]))
     try:
-        for name, value in {**defaults, **options}.items():
+        # For a large matrix MUMPS would choose SCOTCH's ordering, which differs from call to call.
+        with contextlib.suppress(TypeError):  # A build without MUMPS
+            problem.add_option("mumps_pivot_order", 6), problem.add_option("mumps_mem_percent", 100)
+        for name, value in options.items():
             _set_option(problem, name, value)
-        x, info = problem.solve(start)
+        problem.set_problem_scaling(min(scale, 1.0), None, start.scales[:, 1:].ravel())
+        x, info = problem.solve(start.x.ravel(), general, (-bound).clip(0), bound.clip(0))
     finally:
         problem.close()
-    bound_multipliers = info["mult_x_U"] - info["mult_x_L"]
-    message = info["status_msg"].decode()
-    return Outcome(
-        x, info["mult_g"], bound_multipliers, info["status"], message, callbacks.iterations
-    )
+    parts = info["mult_x_U"] - info["mult_x_L"], info["mult_g"]
+    multipliers = np.hstack([each.reshape(members, -1) for each in parts]) / factors
+    status, is_convex = np.full(members, info["status"]), np.full(members, callbacks.is_convex)
+    counts = start.iterations + callbacks.iterations
+    end = Iterate(x.reshape(members, size), multipliers, start.scales, status, counts, is_convex)
+    return end, callbacks.barrier
 
 
-def _set_option(problem: Any, name: str, value: Any) -> None:
+def _set_option(problem: Any, name: str, value: Any) -> Any:
     """IPOPT takes each option in one exact type, and does not say which."""
     forms = [value]
     if isinstance(value, bool):
@@ -178,16 +173,11 @@ def _set_option(problem: Any, name: str, value: Any) -> None:
         forms = [float(value)]
         if forms[0].is_integer() and abs(forms[0]) < 2**31:
             # The likelier one first, since IPOPT prints a complaint about the other.
-            is_count = name.endswith("iter") or (
-                isinstance(value, numbers.Integral) and not name.endswith(("tol", "time", "factor"))
-            )
-            forms.insert(0 if is_count else 1, int(forms[0]))
+            is_real = name.endswith(("tol", "time", "factor")) or not hasattr(value, "__index__")
+            forms.insert(is_real and not name.endswith("iter"), int(forms[0]))
     for form in forms:
-        try:
-            problem.add_option(name, form)
-            return
-        except TypeError:
-            continue
+        with contextlib.suppress(TypeError):
+            return problem.add_option(name, form)
     raise ValueError(
         f"IPOPT refuses the option {name!r} with the value {value!r}. It has its own names, such "
         "as max_iter, tol and print_level: its manual lists them."

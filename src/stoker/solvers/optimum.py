@@ -1,27 +1,36 @@
-"""`minimize`: checks the problem, has it solved, and ties the result into autograd."""
+"""`minimize`: its arguments, and its result."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stoker.messages import describe
-from stoker.solvers.arrays import Array, to_array
-from stoker.solvers.bounds import Bounds, read_bounds
-from stoker.solvers.implicit import Sensitivity
-from stoker.solvers.ipopt import Limits, SolveError, load_cyipopt, solve
-from stoker.solvers.nodes import is_transforming
-from stoker.solvers.program import Program, TorchFunction
+from stoker.solvers.arrays import Array, Indices, Shape, float64_device, to_array
+from stoker.solvers.bounds import Bounds
+from stoker.solvers.internals import is_forward_mode, is_transforming, tree_flatten
+from stoker.solvers.program import Program, TorchFunction, has_batch
 
-MOST_FOR_A_HESSIAN = 2_000
-"""Variables and constraints together. The matrices are dense."""
-MOST_IN_A_JACOBIAN = 10_000_000
+
+class SolveError(RuntimeError):
+    """IPOPT found no solution. `status` is its code, and `x` its last point, as a tensor."""
+
+    status: Any
+    """For a batch, a tensor. The members that were solved have their solution in `x`."""
+    x: Any
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """At the minimum, `∇f + Jᵀ constraints - lower + upper = 0`. They carry no gradient."""
+
+    constraints: Tensor
+    lower: Tensor
+    upper: Tensor
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,14 @@ class Minimum:
 
     x: Tensor
     value: Tensor
-    status: int
-    iterations: int
+    status: Any
+    iterations: Any
+    """Like `status`, an int, or for a batch a tensor."""
+    multipliers: Multipliers
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a warm start needs, as plain tensors for a checkpoint. `start=` takes it too."""
+        return {"x": self.x.detach(), **vars(self.multipliers)}
 
 
 def minimize(
@@ -42,6 +57,8 @@ def minimize(
     bounds: Bounds | None = None,
     constraint_bounds: Bounds | None = None,
     options: Mapping[str, Any] | None = None,
+    batched: bool = False,
+    start: Minimum | Mapping[str, Tensor] | None = None,
 ) -> Minimum:
     """Minimize `objective(x, *params)` with IPOPT. The result is differentiable in the params.
 
@@ -49,93 +66,77 @@ def minimize(
     `(lower, upper)` of numbers or arrays, with None for no limit. `options` are IPOPT's own. Raises
     `SolveError` if no solution is found.
 
+    With `batched=True`, dimension 0 of `x0` and of each param is a batch of separate problems, and
+    the functions see one of them. `start` is an earlier result to start from, in place of `x0`.
+
     >>> target = torch.tensor([0.5, 3.0], requires_grad=True)
     >>> result = minimize(lambda x, p: ((x - p) ** 2).sum(), torch.zeros(2), target, bounds=(0, 1))
     >>> result.x.sum().backward()
-    >>> result.x.detach(), target.grad
-    (tensor([0.5000, 1.0000]), tensor([1., 0.]))
+    >>> result.x.detach(), target.grad, result.multipliers.upper
+    (tensor([0.5000, 1.0000]), tensor([1., 0.]), tensor([0., 4.]))
     """
-    run: Any = _minimize
     if torch.compiler.is_compiling():
-        run = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
-    result: Minimum = run(
-        objective, x0, params, constraints, bounds, constraint_bounds, options or {}
-    )
-    return result
+        disable: Callable[..., Callable[..., Minimum]] = torch.compiler.disable
+        limits = {"bounds": bounds, "constraint_bounds": constraint_bounds}
+        how = {"constraints": constraints, "options": options, "batched": batched, "start": start}
+        return disable(minimize)(objective, x0, *params, **limits, **how)
+    try:  # Imported late, since the rest of this package works without cyipopt and SciPy.
+        import cyipopt  # noqa: F401
 
+        from stoker.solvers import implicit, nlp, solve
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "minimize needs the package cyipopt, and SciPy. Get them with `conda install -c "
+            "conda-forge cyipopt scipy`, or with `pip install cyipopt scipy` after `apt-get "
+            "install coinor-libipopt-dev pkg-config liblapack-dev libblas-dev`."
+        ) from error
 
-def _minimize(
-    objective: TorchFunction,
-    x0: Any,
-    params: tuple[Any, ...],
-    constraints: TorchFunction | None,
-    bounds: Bounds | None,
-    constraint_bounds: Bounds | None,
-    options: Mapping[str, Any],
-) -> Minimum:
-    load_cyipopt()
     _check_arguments(objective, constraints, constraint_bounds)
+    start = start.state_dict() if isinstance(start, Minimum) else start
+    x0 = start.get("x") if x0 is None and isinstance(start, Mapping) else x0
     like = x0.detach() if isinstance(x0, Tensor) else torch.tensor(np.array(x0, np.float64))
-    start = to_array(like).astype(np.float64).ravel()
-    if not start.size or not np.isfinite(start).all():
+    (leaves, tree), shape, batched = tree_flatten(params), tuple(like.shape), bool(batched)
+    members = _batch_size(like, leaves) if batched else 1
+    x = _rows({"x": like} if start is None else start, "x", shape, members)
+    if not x.size or not np.isfinite(x).all():
         raise ValueError(f"x0 is {describe(x0)}, but one or more finite numbers are expected.")
-    tensors = [each for each in (like, *tree_leaves(params)) if isinstance(each, Tensor)]
+    tensors = [each for each in (like, *leaves) if isinstance(each, Tensor)]
     dtypes = [each.dtype for each in tensors if each.is_floating_point()] or [torch.float64]
-    dtype = functools.reduce(torch.promote_types, dtypes)
-    wants_gradient = torch.is_grad_enabled()
+    dtype, wants_gradient = functools.reduce(torch.promote_types, dtypes), torch.is_grad_enabled()
+
+    def shaped(rows: Array | Tensor, shape: Shape = shape) -> Tensor:
+        return torch.as_tensor(rows).reshape(shape).to(dtype).to(like.device)
+
+    def counts(numbers: Indices) -> Any:
+        return torch.tensor(numbers.tolist(), device=like.device) if batched else int(numbers[0])
 
     with torch.inference_mode(False), torch.enable_grad():
-        params = tree_map_only(Tensor, _in_float64, params)
-        program = Program(
-            objective, constraints, like, tree_map_only(Tensor, Tensor.detach, params)
-        )
-        lower, upper = read_bounds(bounds, tuple(like.shape))
-        inside = _inside(start, lower, upper)
-        count = len(program.at(inside).constraints)
-        if count * start.size > MOST_IN_A_JACOBIAN:
-            raise ValueError(
-                f"{count:,} constraints on {start.size:,} variables are too many: their Jacobian "
-                f"is dense, and may have {MOST_IN_A_JACOBIAN:,} entries. Give limits on single "
-                "variables as bounds=, or write a sparse cyipopt.Problem."
-            )
-        low, high = read_bounds(constraint_bounds, program.constraint_shape, "constraint_bounds")
-        limits = Limits(np.append(lower, low), np.append(upper, high), start.size)
-
-        obstacle: str | None = (
-            f"that takes dense matrices, for at most {MOST_FOR_A_HESSIAN:,} variables and "
-            f"constraints, and there are {start.size + count:,}."
-        )
-        if start.size + count <= MOST_FOR_A_HESSIAN:
-            obstacle = program.obstacle(inside, np.linspace(1, 2, count), limits.of_x)
-        is_exact = obstacle is None and options.get("hessian_approximation") != "limited-memory"
-        force = min(_steepness(program, inside, lower, upper), 1.0)
-        # IPOPT's tolerance is absolute: any point would pass for a tiny objective's minimum.
-        scaling = {"obj_scaling_factor": 1 / force} if force < 0.1 else {}
-        outcome = solve(program, start, limits, is_exact, {**scaling, **options})
-        if outcome.failure is not None:
-            error = SolveError(outcome.failure)
-            error.status = outcome.status
-            error.x = torch.tensor(outcome.x).reshape(like.shape).to(like.device, dtype)
-            raise error
-
-        program = program.with_params(params)
-        with torch.set_grad_enabled(wants_gradient):
-            end = program.at(outcome.x, requires_grad=False)
-        x, value = end.x, end.value
-        if value.requires_grad or end.constraints.requires_grad:
-            obstacle = obstacle or program.obstacle(outcome.x, outcome.multipliers, limits.of_x)
-            sensitivity = Sensitivity(program, outcome, limits, force, obstacle)
-            x, value = sensitivity.x(), sensitivity.value()
-    return Minimum(
-        x.reshape(like.shape).to(dtype), value.to(dtype), outcome.status, outcome.iterations
-    )
+        leaves = [_in_float64(each) if isinstance(each, Tensor) else each for each in leaves]
+        program = Program(objective, constraints, like, leaves, tree, batched)
+        problem = nlp.NLP(program.detach(), x, (bounds, constraint_bounds), options or {})
+        multipliers = None
+        if start is not None:
+            net = _rows(start, "upper", shape, members) - _rows(start, "lower", shape, members)
+            multipliers = np.hstack([net, _rows(start, "constraints", problem.shape, members)])
+        end = solve.solve(problem, multipliers)
+        if failed := np.flatnonzero(~end.is_solved).tolist():
+            who = f"failed on {implicit.name_members(failed)}. On member {failed[0]} it " * batched
+            failure = SolveError(f"IPOPT {who}stopped {end.failure(failed[0])}")
+            failure.status, failure.x = counts(end.status), shaped(end.x)
+            raise failure
+        solution, value = implicit.tie(problem, program, end, wants_gradient)
+        solution, value = shaped(solution), shaped(value, shape[:batched])
+    net, general = np.hsplit(end.multipliers, [problem.size])
+    lower, upper = shaped(net.clip(0) - net), shaped(net.clip(0))
+    found = Multipliers(shaped(general, problem.shape), lower, upper)
+    return Minimum(solution, value, counts(end.status), counts(end.iterations), found)
 
 
 def _check_arguments(objective: object, constraints: object, constraint_bounds: object) -> None:
-    if is_transforming() or forward_ad._current_level >= 0:
+    if is_transforming() or is_forward_mode():
         raise NotImplementedError(
             "minimize does not work under torch.func or in forward mode. Use backward() or "
-            "torch.autograd.grad, and solve a batch in a loop."
+            "torch.autograd.grad, and batched=True for a batch."
         )
     if not callable(objective):
         raise TypeError(
@@ -154,27 +155,30 @@ def _check_arguments(objective: object, constraints: object, constraint_bounds: 
         )
 
 
+def _batch_size(x0: Tensor, params: list[Any]) -> int:
+    for each in (x0, *filter(has_batch, params)):
+        if not each.ndim or len(each) != len(x0) or not len(each):
+            other = "" if each is x0 else f" and a param is {describe(each)}"
+            raise ValueError(
+                f"x0 is {describe(x0)}{other}, but with batched=True dimension 0 of x0 and of each "
+                "param is the batch. To share a tensor p, pass p.expand(batch_size, *p.shape), or "
+                "let the functions capture it."
+            )
+    return len(x0)
+
+
+def _rows(start: object, name: str, shape: Shape, members: int) -> Array:
+    """One of a start's tensors, with a flat row for each member."""
+    tensor = start.get(name) if isinstance(start, Mapping) else None
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        found = f"is {describe(start)}" if tensor is None else f"has {describe(tensor)} for {name}"
+        raise (TypeError if tensor is None else ValueError)(
+            f"start= {found}, but the result of an earlier problem with {name} of shape {shape} is "
+            "expected, or its state_dict(). Give a starting point as x0."
+        )
+    return to_array(tensor).astype(np.float64).reshape(members, -1)
+
+
 def _in_float64(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-def _inside(x: Array, lower: Array, upper: Array) -> Array:
-    """A point off the bounds, much as IPOPT starts from: the functions may be undefined on them."""
-    x = np.clip(x, lower, upper)
-    margin = 0.01 * np.minimum(np.maximum(np.abs(x), 1), upper - lower)
-    return np.clip(x, lower + margin, upper - margin)
-
-
-def _steepness(program: Program, x: Array, lower: Array, upper: Array) -> float:
-    """The size of the objective's gradient about x, which may itself be a minimum."""
-    reach = 0.1 * np.minimum(np.maximum(np.abs(x), 1), upper - lower)
-    nudged = x + reach * np.random.default_rng(0).uniform(0.5, 1, len(x)) * np.where(
-        x + reach < upper, 1, -1
-    )
-    steepest = 0.0
-    for point in (x, _inside(nudged, lower, upper)):
-        here = program.at(point)
-        steepest = max(steepest, here.gradient(here.value).abs().nan_to_num(0).max().item())
-        if steepest >= 1:
-            break
-    return steepest or 1.0
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(float64_device(tensor.device)).to(dtype, copy=True)
