@@ -18,6 +18,7 @@ from benchmarks import (
     sequence_grid,
     sequences,
     sinks,
+    solver_speed,
     solvers,
 )
 from benchmarks.measure import race, ratio
@@ -88,6 +89,7 @@ WORK = {
     "sequence-grid": sequence_grid.run,
     "sinks": sinks.run,
     "solvers": solvers.run,
+    "minimize": solver_speed.run,
 }
 
 
