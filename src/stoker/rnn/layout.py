@@ -84,7 +84,7 @@ def _counts_above(values: Indices) -> Indices:
 
 
 def on_device_of(tensor: Tensor, indices: Indices) -> Tensor:
-    on_cpu = torch.from_numpy(indices)
+    on_cpu = torch.from_numpy(indices.astype(np.int64, copy=False))  # int32 on Windows
     return on_cpu if tensor.is_cpu else on_cpu.to(tensor.device)
 
 
