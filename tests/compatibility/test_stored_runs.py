@@ -1,8 +1,11 @@
 """A run that a released Stoker stored still opens, and goes on. Never rewrite a fixture."""
 
+import collections
+import json
 import random
 import shutil
 from contextlib import suppress
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -88,3 +91,48 @@ def test_a_checkpoint_of_format_1_goes_on_exactly(tmp_path, capsys):
     assert checkpointed_job(out) == checkpointed_job(tmp_path / "unbroken")
     assert "000001-iteration-7: epoch 2, iteration 7" in capsys.readouterr().err
     assert not (out / "earlier").exists()
+
+
+class Tally:
+    def __init__(self):
+        self.recent, self.best = collections.deque(maxlen=3), None
+
+
+def job_with_an_inventory(out, stop=None):
+    """It has each kind of record, a config, and a best model in its checkpoint."""
+    seed_all(0)
+    model, totals, samples = torch.nn.Linear(1, 1), {"seen": 0}, list(range(8))
+    torch.nn.init.zeros_(model.weight)
+    model.rng, model.hidden = random.Random(0), torch.zeros(2)
+
+    def step(engine, batch):
+        draw = model.rng.randrange(9) + int(batch.sum())
+        torch.nn.init.constant_(model.bias, draw)
+        model.hidden += draw
+        totals["seen"] += draw
+        samples.append(samples.pop(0) + 1)
+        tally.recent.append((draw, Fraction(draw, 3)))
+        tally.best, engine.state.history = Tally(), [[n + draw] for n in range(70)]
+        return float(totals["seen"] % 7)
+
+    trainer = Engine(step, out=out, config={"seed": 0})
+    tally = trainer.state.tally = Tally()
+    trainer.extend(
+        KeepBest(model, minimize="loss"),
+        Checkpoint({"model": model, "totals": totals}, trigger=(6, "iteration")),
+    )
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=stop or 99), kill)
+    with suppress(Killed):
+        trainer.run(torch.utils.data.DataLoader(samples, 2), max_epochs=2)
+    best = torch.load(out / "best.pt")["bias"].item()
+    return model.hidden.tolist(), totals, samples, list(tally.recent), best
+
+
+def test_a_checkpoint_with_an_inventory_goes_on_exactly(tmp_path):
+    """The fixture is `job_with_an_inventory(out, stop=8)`, without its `best.pt`."""
+    out = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1-inventory", tmp_path / "run")
+    assert list(load_checkpoint(out)["totals"]) == ["seen"]
+    first_id = json.loads((out / "run.json").read_text())["id"]
+    assert job_with_an_inventory(out) == job_with_an_inventory(tmp_path / "unbroken")
+    record = json.loads((out / "run.json").read_text())
+    assert (record["id"], [start["iteration"] for start in record["starts"]]) == (first_id, [0, 6])

@@ -176,7 +176,7 @@ def test_the_record_says_how_each_run_began(tmp_path):
     for epochs in (1, 2, 2):
         trainer.run([0], max_epochs=epochs)
     for epochs in (1, 2):
-        make(Checkpoint({})).run([0], max_epochs=epochs)
+        make(Checkpoint({}, ignore=["starts"])).run([0], max_epochs=epochs)
     assert starts == ["fresh", "continued", "fresh", "fresh", "resumed"]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from stoker.checkpointing import notices
 from stoker.checkpointing.changes import Changes
+from stoker.checkpointing.inventory.baseline import Baseline
 from stoker.checkpointing.inventory.findings import summary
 from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.run_inventory import Walks
@@ -64,10 +65,15 @@ class Overrides:
             self.paths |= edits.paths
 
     def apply(self, engine: Engine) -> None:
+        script = self._script
+        if not (self._allows_changes or self.changes or script.unsaved_edits):
+            return
+        before = Baseline(script.walk(engine).run, only_notes=True)
         for records in filter(None, self._on_run):
-            self._script.inventory.run.apply(self._script.walk(engine).run, records)
+            script.inventory.run.apply(script.walk(engine).run, records)
         for action in self._actions:
             action()
+        self.paths.update(entry.path for entry in before.changed(script.walk(engine).run))
 
     def apply_to_data(self, engine: Engine) -> None:
         inventory = self._script.inventory

@@ -122,6 +122,7 @@ def unsaved_states(started: Baseline, walker: Walker) -> Iterator[Entry]:
         line = _line_of(entry, walker)
         if entry.rules.is_saved:
             is_new = entry.has_state and started.origins.key_of(entry.value) is None
+            is_new = is_new and entry.parent is not None  # Or it came with an extension.
             holders = [entry] if is_new and not recorder.can_create(entry.value) else []
         elif entry.kind == "tensor" and entry.rules.in_module and line[0].rules.is_saved:
             holders = [each for each in line if each.has_state and is_a(each.value, Module)]
