@@ -244,3 +244,21 @@ def test_a_branch_tells_its_sinks_its_own_id_and_config(tmp_path):
     branch = trackers["branch"]
     assert (branch.run.config, branch.rows) == ({"name": "branch"}, 1)
     assert branch.run.id == record_of(tmp_path / "branch")["id"] != trackers["parent"].run.id
+
+
+def test_a_script_of_stages_branches_from_a_later_one(tmp_path):
+    def stages(out, **options):
+        s = script(out, logged, epochs=None, keep=None, **options)
+        s.trainer.run(s.data, max_epochs=1)
+        s.optimizer.param_groups[0]["lr"] /= 2
+        s.trainer.run(s.data, max_epochs=3)
+        return results(out)
+
+    expected = stages(tmp_path / "parent")
+    source = next(tmp_path.glob("parent/checkpoints/*-6"))
+    assert stages(tmp_path / "branch", start_from=source) == expected
+
+
+def test_an_event_of_an_extension_that_is_not_attached_says_so():
+    with pytest.raises(ValueError, match="SAVED .* attach the extension first"):
+        idle().on(Checkpoint.SAVED)

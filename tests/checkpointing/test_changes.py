@@ -407,3 +407,30 @@ def test_a_captured_cuda_graph_goes_on_after_a_resume(tmp_path):
 
     train(tmp_path, 1)
     assert train(tmp_path, 2) == train(tmp_path / "unbroken", 2)
+
+
+def test_edits_to_buffers_schedulers_and_moments_hold_too(tmp_path):
+    def setup(s):
+        s.model.register_buffer("mean", torch.zeros(1))
+        s.named["scheduler"] = halving(s.optimizer)
+
+    s = script(tmp_path, setup, stop=6, trigger=(1, "epoch"))
+    s.trainer.remove_event_handler(kill, Events.ITERATION_STARTED)
+    s.model.mean.fill_(3)
+    s.named["scheduler"].gamma = 0.9
+    s.optimizer.state.clear()
+    s.run()
+    steps = s.optimizer.state[s.model[0].bias]["step"]
+    assert (s.model.mean, s.named["scheduler"].gamma, steps) == (3, 0.9, 8)
+
+
+def test_a_new_engine_does_not_take_the_runs_changes_for_the_scripts(tmp_path):
+    model = nn.Identity()
+    model.tau = 1.0
+    for stop in (6, 99):
+        trainer = Engine(lambda batch: setattr(model, "tau", model.tau / 2), out=tmp_path)
+        trainer.extend(Checkpoint({"model": model}, allow_changes=True))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=stop), kill)
+        with suppress(Killed):
+            trainer.run(range(4), max_epochs=2)
+    assert model.tau == 0.5**8

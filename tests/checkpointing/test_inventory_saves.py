@@ -92,6 +92,7 @@ VALUES = {
     "enum": (lambda: Phase.EARLY, lambda old, n: Phase.LATE, lambda value: value.value),
     "Path": (lambda: Path("a"), lambda old, n: old / "b", lambda value: len(value.parts)),
     "time": (datetime.timedelta, lambda old, n: old + datetime.timedelta(n), lambda v: v.days),
+    "huge int": (lambda: 0, lambda old, n: old | 1 << 999 * n, int.bit_count),
     "set": (set, lambda old, n: old | {n}, len),
     "slots": (Meter, lambda old, n: Meter(old.total + 1), lambda value: value.total),
     "generator": (
@@ -348,6 +349,22 @@ def test_caches_are_neither_saved_nor_warned_about(tmp_path):
 
     out = assert_exact(tmp_path, setup, stops=(2, 6)).trainer.out
     assert max(path.stat().st_size for path in out.rglob("*.pt")) < 1.5e5
+
+
+def test_nor_is_a_dict_that_a_handler_writes_into(tmp_path):
+    class Weighted(Samples):
+        def __getitem__(self, index):
+            return sample(index, self.shifts.setdefault(index, 0.0))
+
+    def setup(s):
+        dataset = Weighted()
+        dataset.shifts, s.data = {}, DataLoader(dataset, 3)
+
+        @s.on(Events.EPOCH_COMPLETED)
+        def reweight(engine):
+            dataset.shifts[engine.state.epoch] = 0.5
+
+    assert_exact(tmp_path, setup, stops=(4, 10))
 
 
 def test_what_loading_counts_is_no_cache(tmp_path):

@@ -11,10 +11,13 @@ import threading
 import time
 from types import SimpleNamespace
 
+import pandas
 import pytest
 import torch
 from jobs import Samples, bits, make_model, sample
+from omegaconf import OmegaConf
 from scripts import assert_exact, killed_and_resumed, script, warnings_of
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader
@@ -107,6 +110,14 @@ def swap(change):
     return setup
 
 
+def on_dataset(make, change):
+    def setup(s):
+        table = s.data.dataset.table = make()
+        s.on(EACH(once=2))(lambda: change(table))
+
+    return setup
+
+
 LOST = {
     "count was 10, and is now 0. Keep it on the state: engine.state.count.": closure,
     "calls was 10, and is now 0": global_variable,
@@ -126,6 +137,20 @@ LOST = {
     "model[1] was a Tanh, and is now a Dropout": swap(lambda m, d: m.__setitem__(1, nn.Tanh())),
     "data.dataset.transform was": swap(lambda m, d: setattr(d, "transform", lambda x: x)),
     "model[0]._forward_hooks": swap(lambda m, d: m[0].register_forward_hook(lambda *_: None)),
+    "model[2].bias is weights": swap(
+        lambda m, d: setattr(m[2], "bias", nn.Parameter(m[2].bias.data))
+    ),
+    "engine.ticks was 10": lambda s: s.on(EACH)(lambda e: setattr(e, "ticks", e.state.iteration)),
+    "data.dataset.table is a DataFrame": on_dataset(
+        lambda: pandas.DataFrame({"name": ["a", "b"], "label": [0, 0]}),
+        lambda table: table.loc.__setitem__((1, "label"), 1),
+    ),
+    "data.dataset.table is a StandardScaler": on_dataset(
+        StandardScaler, lambda scaler: scaler.partial_fit([[1.0]])
+    ),
+    "data.dataset.table is a DictConfig": on_dataset(
+        lambda: OmegaConf.create({"a": {"b": 1}}), lambda config: setattr(config.a, "b", 2)
+    ),
     "model[2].bias.mask": swap(lambda m, d: setattr(m[2].bias, "mask", torch.ones(1))),
     "model[2].bias.hooks": swap(lambda m, d: m[2].bias.register_hook(torch.neg)),
 }

@@ -135,7 +135,10 @@ def test_it_holds_no_password_and_no_environment_variable(tmp_path, monkeypatch)
     monkeypatch.setenv("TOKEN", "hunter2")
     monkeypatch.setattr(sys, "argv", ["train.py", "--db=postgres://me:hunter2@host/db"])
     config = OmegaConf.create({"url": "https://me:hunter2@host/a@b", "token": "${oc.env:TOKEN}"})
-    idle(out=tmp_path, config=config).run([0])
+    others = {"path": Path("s3://me:hunter2@host"), "slash": "ftp://me:a/hunter2@host"}
+    idle(
+        out=tmp_path, config=dict(config.items_ex(resolve=False)) | {"more": others, "node": config}
+    ).run([0])
     assert "hunter2" not in (tmp_path / "run.json").read_text()
     assert record_of(tmp_path)["config"]["url"] == "https://me:***@host/a@b"
 

@@ -2,10 +2,11 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
@@ -162,9 +163,14 @@ class Changes:
 class Weights:
     """The optimizers and parameters as a run has left them, to tell what the user edits."""
 
-    def __init__(self, holders: Iterable[Any], parameters: Iterable[Tensor]) -> None:
+    def __init__(self, holders: Sequence[Any], parameters: Iterable[Tensor]) -> None:
         self._options = [(o, options_of(o)) for o in holders if isinstance(o, Optimizer)]
-        self._parameters = [(p, p.requires_grad, _fingerprint(p)) for p in parameters]
+        self._have_moments = [optimizer for optimizer, _ in self._options if optimizer.state]
+        schedulers = (each for holder in holders for each in schedulers_in(holder))
+        self._schedulers = [(each, _copy_of(each.state_dict())) for each in schedulers]
+        buffers = (b for holder in holders if isinstance(holder, Module) for b in holder.buffers())
+        tensors = (*parameters, *buffers)
+        self._parameters = [(p, p.requires_grad, _fingerprint(p)) for p in tensors]
 
     def has_new_groups(self) -> bool:
         return any(len(optimizer.param_groups) != len(then) for optimizer, then in self._options)
@@ -185,7 +191,25 @@ class Weights:
             (p, p.detach().clone()) for p, _, then in self._parameters if _fingerprint(p) != then
         ]
 
+        cleared = [optimizer for optimizer in self._have_moments if not optimizer.state]
+        settings = [
+            (
+                each,
+                {
+                    k: _copy_of(v)
+                    for k, v in each.state_dict().items()
+                    if not is_same(v, then.get(k))
+                },
+            )
+            for each, then in self._schedulers
+        ]
+
         def apply() -> None:
+            for optimizer in cleared:
+                optimizer.state.clear()
+            for scheduler, edited in settings:
+                if edited:
+                    scheduler.load_state_dict(scheduler.state_dict() | _copy_of(edited))
             for optimizer, number, key, value in options:
                 set_option(optimizer.param_groups[number], key, value)
             for parameter, is_on in flags:

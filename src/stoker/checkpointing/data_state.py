@@ -48,7 +48,7 @@ class DataState:
     def is_readable(self) -> bool:
         """Whether the inventory sees into all of it, and into no library's table or frame."""
         entries = self._quick_walk().entries.values()
-        return all(entry.kind != "opaque" or entry.digest == "weights" for entry in entries)
+        return all(entry.kind != "opaque" or entry.rules.in_module for entry in entries)
 
     def rng_state(self, walker: Walker | None = None) -> dict[str, Any]:
         generators = {

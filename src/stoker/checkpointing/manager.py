@@ -314,6 +314,8 @@ def _fire(engine: Engine, event: CheckpointEvents, *value: object) -> None:
 def _record_finished_run(engine: Engine, source: Source) -> None:
     """Nothing is trained, so only keys that the config has gained are new, or a lost record."""
     record, status = engine.run_record, source.newest.manifest["status"]
+    if source.parent is not None:  # An earlier stage of a script that branches in a later one.
+        return
     if source.record and source.record["config"] is not None:
         record.config = with_added(source.record["config"], record.config or {})
     if status == "running" or not engine.files.is_writer or not (source.record or record.config):

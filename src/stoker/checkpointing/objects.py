@@ -98,10 +98,14 @@ class SavedObjects:
     def set_unnamed(self, entries: Mapping[str, Entry]) -> None:
         self._unnamed = {key: (entry.path, entry.value) for key, entry in entries.items()}
 
+    def modules(self) -> list[Module]:
+        holders = [*self._named.values(), *(holder for _, holder in self._unnamed.values())]
+        return [holder for holder in holders if isinstance(holder, Module)]
+
     def parameters(self) -> dict[str, Tensor]:
         """Those of the named and the unnamed objects, each once."""
         holders = [*sorted(self._named.items()), *self._unnamed.values()]
-        reshard(holder for _, holder in holders if isinstance(holder, Module))
+        reshard(self.modules())
         found: dict[int, tuple[str, Tensor]] = {}
         for name, holder in holders:
             for path, parameter in adapter_for(holder).parameters().items():

@@ -57,12 +57,12 @@ class Resume:
         extends = limit > reached and manifest["status"] != "stopped" and not self._is_in_memory
         self._open(source.before_ending if extends or self._is_branch else source.newest)
         self.is_past_limit = self._room(engine) < 0
-        if self._is_branch and self.is_past_limit:
-            raise ValueError(notices.past_limit(engine, self.path))
         # A script of several stages passes through the earlier ones again.
         self._is_earlier = (
             self.is_past_limit and self._saved.get("stage", 0) > self._run.script.stage
         )
+        if self._is_branch and self.is_past_limit and not self._is_earlier:
+            raise ValueError(notices.past_limit(engine, self.path))
         self._was_stopped = manifest["status"] == "stopped" or (
             manifest["status"] == "running" and bool(self._saved["loop"]["terminate"])
         )
@@ -81,7 +81,7 @@ class Resume:
         if not goes_on and not self._is_in_memory and not self._is_earlier:
             self._end_as_saved(engine)
         self._tell(engine, goes_on)
-        if engine.files.is_writer and not self._is_in_memory:
+        if engine.files.is_writer and not self._is_in_memory and (goes_on or not self._is_branch):
             self._restore_files(engine, goes_on)
         engine.run_record.changes = self._overrides.changes
         self._rng_state = global_rng_state()

@@ -19,6 +19,7 @@ from stoker.checkpointing.objects import SavedObjects, TensorAddresses, is_saved
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Progress, Status
 from stoker.distributed import ddp
+from stoker.distributed.fsdp import reshard
 from stoker.engine import Engine
 from stoker.rng import fork_rng
 from stoker.storage.checkpoints import OBJECTS, rank_file
@@ -46,6 +47,7 @@ class Script:
         self._left: Weights | None = None  # As the last call left them.
 
     def walk(self, engine: Engine) -> Walks:
+        reshard(self.objects.modules())
         with fork_rng():  # Another library's `state_dict` may do anything.
             walks = self.inventory.walk(engine, self.objects.declared(engine))
         self.objects.set_unnamed(self.inventory.holders(walks))
@@ -59,7 +61,8 @@ class Script:
         self.objects.note_starts(engine)
         self.settings.note(self.objects.holders(engine))
         # Once `vars` has been called, Python 3.11 reads attributes slowly until it is a new dict.
-        engine.state.__dict__ = dict(vars(engine.state).items())
+        for each in (engine, engine.state):
+            each.__dict__ = dict(vars(each).items())
         return walks
 
     def note_started(self, engine: Engine) -> Walks:

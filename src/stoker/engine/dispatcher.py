@@ -158,6 +158,8 @@ class Dispatcher:
             raise ValueError(invalid_trigger(event) + (order if callable(event) else ""))
         if event not in self.events:
             hint = suggestion(_name(event).upper(), map(_name, self.events))
+            if not isinstance(event, str):
+                hint = " If it is an extension's, attach the extension first."
             raise ValueError(
                 f"Event {_name(event)} is not a valid event for this engine.{hint} Register an "
                 'event of your own with register_events, and write a trigger as (1, "epoch").'

@@ -291,7 +291,7 @@ class Engine:
             warn(
                 f"the last run broke off in epoch {state.epoch}, at iteration {state.iteration}, "
                 "and this one does not finish that epoch. To have it do so, write "
-                "engine.state.epoch -= 1 before run(), or attach a Checkpoint."
+                "engine.state.epoch -= 1 before run(). A run that a Checkpoint has saved does."
             )
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         restarts = plan_run(state, data, *limits, paused=is_paused, may_be_empty=is_shared)

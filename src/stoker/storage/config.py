@@ -21,7 +21,9 @@ Config = dict[str, Any]
 
 ABSENT: Any = object()
 
-_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^/\s]*@")
+_PASSWORD = re.compile(
+    r"(?<=:/)(/?[^/:@\s]*):(?!\d+/)(?:[^/\s]*@|[^@\s]*@)"
+)  # `Path` drops a slash.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _DEEPEST, _MOST_NUMBERS = 32, 1000
 

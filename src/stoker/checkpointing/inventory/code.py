@@ -7,7 +7,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -25,9 +25,14 @@ _REMOVES = frozenset(["pop", "popleft", "remove", "clear"])
 class Ownership:
     """Tells the user's code from libraries. A package that has the step or a handler is theirs."""
 
-    def __init__(self, step: object, handlers: Iterable[object]) -> None:
+    def __init__(self, step: object, handlers: Sequence[object]) -> None:
         self._of_step = _package_of(step)
         self._of_handlers = set(map(_package_of, handlers))
+        functions = (_function_behind(each) for each in (step, *handlers))
+        bodies = [each.__code__ for each in functions if type(each) is FunctionType]
+        self.names = frozenset(name for body in bodies for name in names_in(body))
+        self.writes = functools.reduce(Writes.__or__, map(writes_in, bodies), Writes())
+        """What the step and the handlers themselves use, and write to."""
 
     def owns(self, code: Any, trusts_state: bool = False) -> bool:
         """For a class, function or module.
@@ -158,14 +163,17 @@ def _module_of(code: Any) -> str:
     return str(code.__module__ if isinstance(code, type) else vars(code).get("__name__"))
 
 
-def _package_of(function: Any) -> str:
+def _function_behind(function: Any) -> Any:
     for _ in range(8):
         if type(function) is functools.partial:
             function = function.func
         elif type(function) is FunctionType and "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
-    if type(function) is MethodType:
-        function = function.__func__
+    return function.__func__ if type(function) is MethodType else function
+
+
+def _package_of(handler: Any) -> str:
+    function = _function_behind(handler)
     return _module_of(function if type(function) is FunctionType else type(function)).split(".")[0]
 
 

@@ -1,5 +1,6 @@
 """Short texts that describe values, and differ when the values do. A hash follows the `#`."""
 
+import array
 import contextlib
 import ctypes
 import gc
@@ -8,6 +9,7 @@ import itertools
 import marshal
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import GeneratorType
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ from stoker.torch_internals import tensor_version
 Names = Callable[[dict[int, Any]], dict[int, str]]
 
 SAMPLE_VALUES = 4096
-_SAMPLE_BYTES = 2**24
+_SAMPLE_BYTES, _MOST_CELLS = 2**24, 10**6
 
 _LONGEST_TEXT, _SAMPLE_ITEMS, _MOST_IDENTITIES, _CHUNK = 60, 64, 200_000, 2**18
 _MARSHALLED = (int, float, bool, str, bytes, type(None))
@@ -219,6 +221,31 @@ def stamp_of(container: Any, inner: Sequence[Any]) -> tuple[int, int] | None:
     with contextlib.suppress(RuntimeError):  # A tensor from inference mode has no version.
         return identity_of(container), sum(map(tensor_version, inner))
     return None
+
+
+def library_checksum(value: Any, is_on_saved: bool) -> str:
+    """Of what another library's object shows of itself. It cannot be restored, but can be named.
+
+    A config is read anywhere. Other objects only on what is saved, where users rely on them.
+    """
+    cls, omegaconf = type(value), sys.modules.get("omegaconf")
+    shown: list[Any] = []
+    if omegaconf is not None and is_a(value, omegaconf.Container):
+        shown = [omegaconf.OmegaConf.to_container(value)]
+    elif is_a(value, bytearray | array.array):
+        shown = [bytes(value)]
+    elif is_on_saved and kinds.defines(cls, "__array__", "size"):  # Such as a DataFrame.
+        table = np.asarray(value) if value.size <= _MOST_CELLS else np.empty(0)
+        shown = [table.ravel().tolist() if table.dtype.hasobject else table]
+    elif is_on_saved:  # Not what the class has too, such as a property that is cached.
+        public = (item for item in kinds.attributes_of(value).items() if item[0][0] != "_")
+        shown = [item for item in public if not kinds.defines(cls, item[0])]
+    checksums = []
+    for part in shown:
+        with contextlib.suppress(NotBulk):  # It holds a function or a generator.
+            contents = contents_of([part], lambda items: {}, lambda cls: False, _SAMPLE_BYTES)
+            checksums.append(contents and contents.digest)
+    return f" {_hash(repr(checksums))}" if checksums else ""
 
 
 def position_of(iterator: Any, depth: int = 6) -> list[Any]:

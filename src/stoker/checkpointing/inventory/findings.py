@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from stoker.checkpointing.inventory import digests
 from stoker.checkpointing.inventory.baseline import Baseline
@@ -16,6 +16,7 @@ from stoker.messages import printable
 
 REDO = "Make the change again in a STARTED handler, when engine.state says that it is due."
 
+_KEEP_PLAIN = f"Keep what changes as plain values or tensors on engine.state. Or: {REDO}"
 _MOST_LINES = 12
 _NAMEABLE = ("container", "bulk", "tensor", "generator", "object")
 
@@ -152,13 +153,16 @@ def fix_for(entry: Entry, walker: Walker, baseline: Baseline) -> str:
             "Make what it gives part of the data that run() gets, or work that out from "
             "engine.state.iteration."
         )
-    if any(map(is_swapped_code, line)):
+    is_layer = len(line) > 1 and is_a(line[-2].value, Module)
+    if entry.has_state and entry.rules.is_saved and not is_layer and entry.rules.loading is None:
+        return "Make it before the run, and have the run load into that one."
+    if any(map(is_swapped_code, line)) or (is_a(entry.value, Parameter) and entry.kind != "tensor"):
         return REDO
     if line[0].rules.is_saved and entry.rules.is_saved:
         if entry.identity is not None:
             size = f"over {MOST_ITEMS:,} items or {MOST_BYTES // 10**6} MB"
             return f"It has {size}, so name it: {_naming(entry if is_scripts(entry) else line[-2])}"
-        return f"Make it before the run, and change that one. Or: {REDO}"
+        return _KEEP_PLAIN
     # The outermost that can be named, since that saves all within it.
     unsaved = [each for each in line if not each.rules.is_saved]
     if line[0].rules.is_saved and entry.kind == "tensor" and entry.rules.in_module:
@@ -169,11 +173,14 @@ def fix_for(entry: Entry, walker: Walker, baseline: Baseline) -> str:
     if named.has_state:
         return f"Make it before the run, and name it: {_naming(named)} Or: {REDO}"
     if named.kind == "opaque":
-        return f"Keep the numbers that it is made from on engine.state. Or: {REDO}"
-    return f"Keep it on the state: engine.state.{_last_name(unsaved[0].path if unsaved else '')}."
+        return _KEEP_PLAIN
+    variable = next((e for e in unsaved if e.kind in ("atom", "tuple", *_NAMEABLE)), entry)
+    return f"Keep it on the state: engine.state.{_last_name(variable.path)}."
 
 
 def _naming(entry: Entry) -> str:
+    if re.search(r"\.(defaults\[|args\[|keywords|__self__)", entry.path):  # No expression.
+        return "keep it in a variable, and add that to Checkpoint({...})."
     return f'Checkpoint({{..., "{_last_name(entry.path)}": {entry.path}}}).'
 
 

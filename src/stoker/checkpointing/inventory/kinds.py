@@ -98,7 +98,7 @@ def kind_of(cls: type) -> Kind:
 
 @cached_by_class
 def defines(cls: type, *methods: str) -> bool:
-    return all(any(vars(base).get(name) for base in cls.__mro__) for name in methods)
+    return all(any(vars(base).get(name) is not None for base in cls.__mro__) for name in methods)
 
 
 def has_state(cls: type) -> bool:

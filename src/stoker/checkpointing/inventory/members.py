@@ -35,8 +35,8 @@ def caches_among(
     ownership: code.Ownership, values: Mapping[str, Any], writes: code.Writes
 ) -> set[str]:
     """What loading a sample fills or opens, and the flags that it sets to say so."""
-    caches = set()
-    for name in values.keys() & (writes.filled | writes.assigned) - writes.updated:
+    caches, theirs = set(), ownership.writes.filled | ownership.writes.updated
+    for name in values.keys() & (writes.filled | writes.assigned) - writes.updated - theirs:
         value, kind = values[name], kinds.kind_of(type(values[name]))
         if name in writes.filled and kind in ("container", "bulk", "tensor"):
             is_queue = name in writes.emptied | writes.assigned and not is_a(value, dict)

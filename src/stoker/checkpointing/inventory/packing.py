@@ -27,6 +27,7 @@ OBJECT = "stoker:object"
 _NEW, _AGAIN, _TEXT, _MEMBER = (f"stoker:{tag}" for tag in ("new", "again", "text", "member"))
 _AS_IS = frozenset([int, float, bool, str, type(None)])
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    int: (hex, lambda text: int(text, 16)),
     Fraction: (str, Fraction),
     Decimal: (str, Decimal),
     type(pathlib.Path()): (str, pathlib.Path),
@@ -120,7 +121,7 @@ class Packer:
 
     def pack(self, value: Any) -> Any:
         if type(value) in _AS_IS:
-            return value
+            return (_TEXT, "int", hex(value)) if _is_huge(value) else value
         kind = kinds.kind_of(type(value))
         if kind == "atom":
             return self._pack_atom(value)
@@ -146,7 +147,9 @@ class Packer:
             members = [part for pair in pairs for part in pair]
         else:
             members = list(kinds.values_in(value))
-        return members if _AS_IS.issuperset(map(type, members)) else list(map(self.pack, members))
+        types = set(map(type, members))
+        is_plain = _AS_IS.issuperset(types) and not (int in types and any(map(_is_huge, members)))
+        return members if is_plain else list(map(self.pack, members))
 
     def _pack_atom(self, value: Any) -> Any:
         if is_a(value, enum.Enum):
@@ -217,6 +220,11 @@ class Unpacker:
         self._made[number] = value
         self.unpack_into(value, members)
         return value
+
+
+def _is_huge(value: object) -> bool:
+    """torch loads no longer integer with `weights_only=True`."""
+    return type(value) is int and value.bit_length() > 2000
 
 
 def pack_tensor(value: Any) -> Any:

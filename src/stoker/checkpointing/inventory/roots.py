@@ -25,7 +25,7 @@ _CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "_fields", "_field_defaults")
 
 
 def ownership_of(engine: Engine) -> code.Ownership:
-    return code.Ownership(engine.loop.step, (e.handler for e in engine.dispatcher.entries()))
+    return code.Ownership(engine.loop.step, [e.handler for e in engine.dispatcher.entries()])
 
 
 def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
@@ -129,7 +129,11 @@ class RunWalk:
                 walker.add(f"{label}|data", f"{owner.name}.data", owner.owned_data, DATA)
 
     def _add_handlers(self, engine: Engine, scope: str) -> None:
-        walker = self._walker
+        walker, cls = self._walker, type(engine)
+        for own, value in kinds.attributes_of(engine).items():
+            if own not in code.attributes_set_by(Engine):  # A subclass's, or set by a handler.
+                walker.add(f"{scope}engine|engine.{own}", f"engine.{own}", value, WATCHED)
+        walker.classes.update({cls: WATCHED} if walker.ownership.owns(cls) else {})
         for extension in engine.extensions:
             if walker.ownership.owns(type(extension)):
                 self._add_callable(f"{scope}extension|", extension)

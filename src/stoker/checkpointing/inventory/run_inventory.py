@@ -2,8 +2,11 @@
 
 import json
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
+
+from torch.nn import Module
 
 from stoker.checkpointing.inventory import findings, records
 from stoker.checkpointing.inventory.baseline import Baseline, on_cpu
@@ -17,6 +20,8 @@ from stoker.engine import Engine
 from stoker.messages import describe, warn
 
 _PYTHON = list(sys.version_info[:2])
+_TRAINED: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+"""By id, the models that a run here has had. What it changed on them is not the script's."""
 
 
 class Walks(NamedTuple):
@@ -39,6 +44,8 @@ class RunInventory:
         self._started: tuple[Baseline, Baseline] | None = None
         self._left: tuple[Baseline, ...] | None = None  # As the last call left them.
         self._warned: set[str] = set()
+        # As when a notebook's cell runs again.
+        self._are_used = any(id(holder) in _TRAINED for holder in named.values())
 
     @property
     def run(self) -> Baseline:
@@ -115,6 +122,7 @@ class RunInventory:
 
     def note_start(self, walks: Walks) -> None:
         """STARTED's handlers have run. They will run again on a resume."""
+        _TRAINED.update({id(it): it for it in self._named.values() if isinstance(it, Module)})
         self._started = Baseline(walks.run, only_notes=True), Baseline(walks.data, only_notes=True)
 
     def save(self, walks: Walks, in_states: Container[int]) -> dict[str, Any]:
@@ -153,10 +161,12 @@ class RunInventory:
         digests = json.loads(saved["digests"])
         has_same_python = digests["python"] == _PYTHON  # Or the same code has other bytes.
         parts = zip(digests["settings"], (self.run, self.data), digests["changes"], strict=True)
-        return [
-            findings.changes_by_script(then, now, {*changes, *saved["records"]}, has_same_python)
-            for then, now, changes in parts
-        ]
+        found = []
+        for then, now, changes in parts:
+            then = {k: v for k, v in then.items() if not (self._are_used and k in changes)}
+            restored = {*changes, *saved["records"]}
+            found.append(findings.changes_by_script(then, now, restored, has_same_python))
+        return found
 
     def note_end(self, walks: Walks | None) -> None:
         """What changes from now until the next call of `run` is the user's edit."""

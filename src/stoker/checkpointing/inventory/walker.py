@@ -110,7 +110,7 @@ class Walker:
                 entry.kind, entry.digest = kind, code.code_digest(value, self.ownership)
             elif target:
                 entry.kind, entry.target = "alias", target
-                entry.digest = f"{target.rpartition('|')[2]}#{target}"
+                entry.digest = _alias_digest(target)
             return
         entry.kind = kind
         if kind == "atom":
@@ -212,7 +212,7 @@ class Walker:
         if (
             earlier is None
             or earlier.value is not entry.value
-            or earlier.kind not in ("bulk", "tensor")
+            or earlier.kind not in ("bulk", "tensor", "opaque")
         ):
             return False
         if self._checks_earlier and (
@@ -334,12 +334,17 @@ class Walker:
 
     def _add_weight(self, parent: Entry, name: str, weight: torch.Tensor, is_saved: bool) -> None:
         key, path = f"{parent.key}.{name}", f"{parent.path}.{name}"
-        if self.seen.setdefault(id(weight), key) != key:
+        entry = self.entries[key] = Entry(key, path, weight, Rules(in_module=True), parent.key)
+        # A buffer is often assigned anew. A parameter that is, has left its optimizer.
+        is_parameter = is_a(weight, torch.nn.Parameter)
+        if (target := self.seen.setdefault(id(weight), key)) != key:
+            if is_parameter and target:
+                entry.kind, entry.target, entry.digest = "alias", target, _alias_digest(target)
             return
-        entry = self.entries[key] = Entry(
-            key, path, weight, Rules(in_module=True), parent.key, kind="opaque", digest="weights"
-        )
-        if not is_saved and not torch.nn.parameter.is_lazy(weight):
+        entry.kind, entry.digest = "opaque", f"weights#{self.mark_of(entry) * is_parameter}"
+        if self.is_ignored(path):
+            entry.kind = "skipped"
+        elif not is_saved and not torch.nn.parameter.is_lazy(weight):
             entry.kind = "tensor"
             self._visit_tensor(entry, most_bytes=digests.SAMPLE_VALUES * weight.element_size())
         for attribute, value in vars(weight).items():  # Such as a hand-written optimizer's.
@@ -372,8 +377,8 @@ class Walker:
         else:
             if kinds.defines(cls, "close"):  # A file, a progress bar or a writer is no value.
                 entry.kind = "skipped"
-            elif cls is bytearray:
-                entry.digest += digests.atom_digest(bytes(value))
+            elif not self._repeat(entry):
+                entry.digest += digests.library_checksum(value, entry.rules.is_saved)
             self._search(entry)
 
     def _search(self, entry: Entry, without: Collection[str] = ()) -> None:
@@ -382,6 +387,10 @@ class Walker:
         for step, found in members.held_by(entry.value, _SEARCH_DEPTH, without):
             if id(found) not in self.seen:  # How a library links to the rest is its own affair.
                 self.add_member(entry, step, found, rules)
+
+
+def _alias_digest(target: str) -> str:
+    return f"{target.rpartition('|')[2]}#{target}"
 
 
 def _index(name: str) -> str:
