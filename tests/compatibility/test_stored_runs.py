@@ -13,7 +13,14 @@ from jobs import Killed, kill, seed_all
 from parts import ROOT, column, files_in, read_rows, sgd, timeless
 
 from stoker import Engine, Events, load_checkpoint, sinks
-from stoker.extensions import Checkpoint, EarlyStopping, KeepBest, LogReport, ReduceOnPlateau
+from stoker.extensions import (
+    Checkpoint,
+    EarlyStopping,
+    Evaluate,
+    KeepBest,
+    LogReport,
+    ReduceOnPlateau,
+)
 
 LOSSES = [4, 4, 2, 2, 3, 3, 3, 3, 3, 3, 3, 3]
 
@@ -136,3 +143,49 @@ def test_a_checkpoint_with_an_inventory_goes_on_exactly(tmp_path):
     assert job_with_an_inventory(out) == job_with_an_inventory(tmp_path / "unbroken")
     record = json.loads((out / "run.json").read_text())
     assert (record["id"], [start["iteration"] for start in record["starts"]]) == (first_id, [0, 6])
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __init__(self):
+        self.transforms, self.shift = [{"rng": random.Random(5)}], 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index + self.shift + self.transforms[0]["rng"].randrange(99)
+
+
+def job_with_attributes(out, stop=None):
+    """It has each value that a checkpoint without an inventory holds outside a `state_dict`."""
+    seed_all(0)
+    model = torch.nn.Identity()
+    loader, held_out, other = (torch.utils.data.DataLoader(Jittered(), 2) for _ in range(3))
+
+    def step(engine, batch):
+        state = engine.state
+        state.total += int(batch.sum() + next(iter(other))[0]) + model.gain + state.rng.randrange(9)
+
+    trainer = Engine(step, out=out)
+    model.gain, trainer.state.total, trainer.state.rng = 0, 0, random.Random(1)
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def shift(engine):
+        model.gain = loader.dataset.shift = int(engine.state.metrics["val/loss"])
+
+    trainer.extend(
+        Evaluate(None, lambda batch: float(batch.sum()), held_out),
+        Checkpoint({"model": model, "other": other}, trigger=(7, "iteration")),
+    )
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=stop or 99), kill)
+    with suppress(Killed):
+        trainer.run(loader, max_epochs=3)
+    return trainer.state.total
+
+
+def test_attributes_and_generators_from_before_the_inventory_come_back(tmp_path, capsys):
+    """The fixture is `job_with_attributes(out, stop=8)` on da33741."""
+    out = shutil.copytree(ROOT / "tests/fixtures/checkpoint-1-attributes", tmp_path / "run")
+    job_with_attributes(out, stop=9)  # It saves nothing, so the old one is resumed twice.
+    assert job_with_attributes(out) == job_with_attributes(tmp_path / "unbroken")
+    assert capsys.readouterr().err.count("000001-iteration-7: epoch 2") == 2
