@@ -25,6 +25,7 @@ from tqdm import tqdm
 
 from stoker import Events, Extension, load_checkpoint
 from stoker.checkpointing.inventory import kinds, walker
+from stoker.data import BucketBatchSampler
 from stoker.extensions import Evaluate, KeepBest, Schedule
 
 EACH = Events.ITERATION_COMPLETED
@@ -477,3 +478,13 @@ def test_a_dict_whose_items_are_attributes_may_be_named(tmp_path):
         s.scale = lambda: stats.count
 
     assert_exact(tmp_path, setup, stops=(6,))
+
+
+def test_an_evaluations_bucket_sampler_keeps_its_place(tmp_path):
+    def setup(s):
+        state = s.state
+        loader = DataLoader(range(12), batch_sampler=BucketBatchSampler(range(1, 13), 2))
+        s.extensions.append(Evaluate(None, lambda batch: setattr(state, "last", batch[0]), loader))
+        s.scale = lambda: getattr(state, "last", 1)
+
+    assert_exact(tmp_path, setup, stops=(4,), epochs=4)

@@ -169,7 +169,7 @@ def job_with_attributes(out, stop=None):
     trainer = Engine(step, out=out)
     model.gain, trainer.state.total, trainer.state.rng = 0, 0, random.Random(1)
 
-    @trainer.on(Events.EPOCH_COMPLETED)
+    @trainer.on(Events.EPOCH_STARTED(after=1))
     def shift(engine):
         model.gain = loader.dataset.shift = int(engine.state.metrics["val/loss"])
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from stoker.data.seeding import Seeding
+from stoker.data.seeding import Passes, Seeding
 from stoker.rng import Generator
 
 Kind = Literal[
@@ -47,8 +47,9 @@ PLAIN_TYPES = (
     argparse.Namespace,
     collections.UserDict,
     collections.UserList,
+    Passes,
 )
-"""The standard library's objects that are no more than their attributes."""
+"""Objects that are not the user's, but are no more than their attributes."""
 
 _KINDS: dict[Kind, Any] = {
     "atom": (

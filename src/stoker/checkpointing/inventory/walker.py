@@ -281,7 +281,7 @@ class Walker:
                 caches = members.caches_among(self.ownership, attributes, writes)
             if entry.has_state and not is_users:  # Its position, which its state_dict gives.
                 caches |= {name for name in writes.assigned | writes.updated if name[0] == "_"}
-        private = rules if is_users else rules._replace(is_compared=False)
+        private = rules if is_users else rules._replace(is_compared=False, is_private=True)
         for name, value in attributes.items():
             if name in caches:
                 entry.members[name] = self.skip(entry, name, value)
@@ -358,7 +358,7 @@ class Walker:
         entry.kind = "opaque"
         entry.digest += f"#{self.mark_of(entry)}"
         is_on_data = entry.rules.loading is not None
-        entry.has_state &= not (is_on_data and entry.path.rpartition(".")[2].startswith("_"))
+        entry.has_state &= not (is_on_data and entry.rules.is_private)
         is_output = issubclass(cls, io.IOBase) and (value.closed or value.writable())
         if (
             kinds.defines(cls, "__next__")
@@ -377,7 +377,7 @@ class Walker:
         else:
             if kinds.defines(cls, "close"):  # A file, a progress bar or a writer is no value.
                 entry.kind = "skipped"
-            elif not self._repeat(entry):
+            elif not entry.rules.is_private and not self._repeat(entry):
                 entry.digest += digests.library_checksum(value, entry.rules.is_saved)
             self._search(entry)
 
