@@ -18,7 +18,7 @@ class Rules(NamedTuple):
     is_saved_unchanged: bool = False
     is_limited: bool = True  # If it is large, it is sampled and not saved.
     is_compared: bool = False  # A script that starts it with another value has changed.
-    is_private: bool = False  # A library keeps it for itself.
+    is_private: bool = False  # If it is a library's object, what it shows is not read.
     in_module: bool = False  # A module's `state_dict` is saved, with any weights in it.
     in_state_dict: bool = False  # Another object's `load_state_dict` may set it.
     loading: frozenset[str] | None = None

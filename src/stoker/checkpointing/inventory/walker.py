@@ -317,7 +317,8 @@ class Walker:
         for name, layer in parts.layers.items():
             self.add_member(entry, f".{name}" if name.isidentifier() else _index(name), layer)
         # A saved module's attributes may hold further modules, which its state_dict leaves out.
-        entry.rules = rules._replace(in_module=False)
+        # A model's library may also complete its config as it goes, which is no loss.
+        entry.rules = rules._replace(in_module=False, is_private=True)
         attributes = {
             name: value
             for name, value in parts.attributes.items()
