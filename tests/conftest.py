@@ -2,11 +2,14 @@ import gc
 import multiprocessing
 import os
 import socket
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+
+from benchmarks import s3
 
 pytest_plugins = ["requirements", "gpu_only"]
 
@@ -19,6 +22,11 @@ if find_spec("hypothesis"):  # A GPU machine may lack it.
 # Tests run side by side, so each of them, and each process that it starts, keeps to one thread.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+s3.stay_on_loopback()
+
+# A lasting fault is still tried three times, but no test waits for it to pass.
+os.environ["STOKER_RETRY_SECONDS"] = "0.1"
 
 # Otherwise gloo listens wherever the host's name leads.
 os.environ["GLOO_SOCKET_IFNAME"] = next(
@@ -34,6 +42,32 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 SLOW = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
 EXAMPLES_THAT_NEED_IPOPT = ("says[solvers.md]", "optimum.minimize")
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    """All that a test and its processes ask of S3 goes through it."""
+    with s3.Proxy(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+@pytest.fixture
+def url(proxy):
+    """Of a run in the bucket that nothing has used."""
+    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}/run"
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """A client that goes past the proxy."""
+    return s3.client(s3_server)
 
 
 def pytest_collection_modifyitems(items):

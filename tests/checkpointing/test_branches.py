@@ -167,7 +167,7 @@ def test_the_best_model_comes_back_after_a_trial_and_with_the_checkpoints_alone(
 
 def test_a_best_model_that_stays_is_stored_once_and_apart_from_the_users_file(tmp_path):
     with_best(tmp_path, [1, 2, 2, 2], 4)
-    copies = list(tmp_path.glob("checkpoints/*/files/*"))
+    copies = list(tmp_path.glob("checkpoints/*/files-*"))
     inodes = {path.stat().st_ino for path in copies}
     assert (len(copies), len(inodes), (tmp_path / "best.pt").stat().st_ino in inodes) == (
         2,

@@ -259,7 +259,7 @@ def test_gradients_that_are_spent_are_not(tmp_path):
     trainer = Engine(step, out=tmp_path)
     trainer.extend(Checkpoint({"model": model, "optimizer": optimizer}, keep=1))
     trainer.run(torch.ones(2, 1000))
-    assert 4e6 < sum(path.stat().st_size for path in tmp_path.rglob("*.pt")) < 4.2e6
+    assert 4e6 < sum(path.stat().st_size for path in tmp_path.glob("*/*/*")) < 4.2e6
 
 
 def test_at_the_unknown_end_of_an_epoch_handlers_find_the_last_output_and_gradients(tmp_path):

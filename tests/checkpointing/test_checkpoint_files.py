@@ -19,11 +19,14 @@ from parts import FullDisk, idle
 from torch.utils.data import DataLoader
 
 from stoker import Engine, Events, load_checkpoint
-from stoker.checkpointing import files, serialization
+from stoker.checkpointing import serialization
+from stoker.checkpointing.saving import Contents, Saver
 from stoker.distributed.coordinator import Coordinator
 from stoker.extensions import Checkpoint
+from stoker.storage import blocks
+from stoker.storage.checkpoints import Checkpoints
 
-PARTS = ["manifest.json", "objects.pt", "rank-0.pt"]
+PARTS = ["manifest.json", "objects-*.pt", "rank-0-*.pt"]
 
 
 def data():
@@ -59,12 +62,15 @@ def save(out, epochs=1, background=False, **objects):
     trainer.run([0], max_epochs=epochs)
 
 
-@pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(
+    ("part", "damage"),  # One without its manifest is unfinished.
+    [(p, d) for p in PARTS for d in DAMAGES if (p, d) != ("manifest.json", "missing")],
+)
 def test_a_damaged_checkpoint_is_warned_about_and_the_one_before_is_used(tmp_path, part, damage):
     Job(data, tmp_path).run_until(3)
-    DAMAGES[damage](tmp_path / "checkpoints/000003-iteration-3" / part)
-    message = f"000003-iteration-3 is damaged: {part} .* Using 000002-iteration-2"
+    (path,) = tmp_path.glob(f"checkpoints/000003-iteration-3/{part}")
+    DAMAGES[damage](path)
+    message = f"000003-iteration-3 is damaged: {path.name} .* Using 000002-iteration-2"
     with pytest.warns(UserWarning, match=message):
         assert load_checkpoint(tmp_path)["optimizer"]["state"][0]["step"] == 2
     job = Job(data, tmp_path)
@@ -86,7 +92,7 @@ def test_no_flipped_bit_in_a_manifest_goes_unnoticed(tmp_path):
 
 def test_if_none_is_whole_the_run_stops_and_changes_nothing(tmp_path):
     Job(data, tmp_path).run_until(3)
-    for path in tmp_path.rglob("objects.pt"):
+    for path in tmp_path.rglob("objects-*.pt"):
         DAMAGES["flipped bit"](path)
     before, job = contents_of(tmp_path), Job(data, tmp_path)
     with pytest.raises(RuntimeError, match="every checkpoint .* is damaged.*start from zero"):
@@ -97,9 +103,9 @@ def test_if_none_is_whole_the_run_stops_and_changes_nothing(tmp_path):
 def test_a_newer_format_is_refused_with_both_versions(tmp_path):
     Job(data, tmp_path).run_until(3)
     path = tmp_path / "checkpoints/000003-iteration-3/manifest.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3, "more": 1}))
     for attempt in (Job(data, tmp_path).run, lambda: load_checkpoint(tmp_path)):
-        with pytest.raises(RuntimeError, match="has checkpoint format 2.*only up to format 1"):
+        with pytest.raises(RuntimeError, match="has checkpoint format 3.*only up to format 2"):
             attempt()
 
 
@@ -108,12 +114,10 @@ def test_loading_runs_no_code_from_a_file_even_if_its_checksums_are_right(tmp_pa
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    parts = {name: {"objects": {"model": Payload()}} for name in PARTS[1:]}
-    path = tmp_path / "checkpoints/000001-iteration-1"
-    contents = files.Contents(
-        {"status": "running", "epoch": 1, "iteration": 1, "ranks": 1}, parts, {}
-    )
-    files.add(path, contents, Coordinator(), threading.Event())
+    parts = {name: {"objects": {"model": Payload()}} for name in ("objects", "rank-0")}
+    contents = Contents({"status": "running", "epoch": 1, "iteration": 1, "ranks": 1}, parts)
+    saver = Saver(Checkpoints(tmp_path / "checkpoints"), keep=1)
+    saver.add("000001-iteration-1", contents, Coordinator())
     for attempt in (Job(data, tmp_path).run, lambda: load_checkpoint(tmp_path)):
         with pytest.raises(RuntimeError, match="without running code") as caught:
             attempt()
@@ -125,9 +129,10 @@ def test_the_files_are_torchs_own_and_carry_the_version(tmp_path):
     job = Job(data, tmp_path)
     weights, model = job.run(), make_model()
     folder = tmp_path / "checkpoints" / checkpoints_in(tmp_path)[-1]
-    assert sorted(os.listdir(folder)) == PARTS
-    loaded = [torch.load(folder / name, weights_only=True) for name in PARTS[1:]]
-    assert [each["format"] for each in loaded] == [1, 1]
+    paths = [path for part in (".stoker", *PARTS) for path in folder.glob(part)]
+    assert sorted(folder.iterdir()) == paths
+    loaded = [torch.load(path, weights_only=True) for path in paths[2:]]
+    assert [each["format"] for each in loaded] == [2, 2]
     model.load_state_dict(loaded[0]["objects"]["model"])
     assert bits(model) == weights
 
@@ -151,7 +156,7 @@ def test_load_checkpoint_takes_a_run_or_one_checkpoint_and_explains_the_rest(tmp
     with pytest.raises(
         NotADirectoryError, match="is a file. Give load_checkpoint the run's folder"
     ):
-        load_checkpoint(next(tmp_path.rglob("objects.pt")))
+        load_checkpoint(next(tmp_path.rglob("objects-*.pt")))
     with pytest.raises(TypeError, match="not None"):
         load_checkpoint(idle().out)
 
@@ -202,12 +207,14 @@ def test_a_full_disk_is_named_and_leaves_older_checkpoints_and_nothing_else(
     before = contents_of(tmp_path)
 
     def open_on_full_disk(path, mode, **options):
-        is_full = path.name == "rank-0.pt" and "w" in mode
+        is_full = path.name.startswith("rank-0") and "w" in mode
         return FullDisk() if is_full else open(path, mode, **options)
 
-    monkeypatch.setattr(files, "open", open_on_full_disk, raising=False)
+    monkeypatch.setattr(blocks, "open", open_on_full_disk, raising=False)
     job = Job(data, tmp_path, background=background)
-    with pytest.raises(OSError, match="the disk is full.*Earlier checkpoints are intact") as caught:
+    with pytest.raises(
+        OSError, match="the disk is full.* at .*/rank-0-.*Earlier checkpoints are intact"
+    ) as caught:
         job.run(max_epochs=50)
     assert caught.value.errno == errno.ENOSPC
     assert job.steps <= 2
@@ -229,13 +236,13 @@ def test_a_write_that_fails_half_way_is_explained(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back writes in the background until it is set."""
-    event, real_add = threading.Event(), files.add
+    event, real_add = threading.Event(), Saver.add
 
     def add(*arguments):
         assert threading.current_thread() is threading.main_thread() or event.wait(30)
         real_add(*arguments)
 
-    monkeypatch.setattr(files, "add", add)
+    monkeypatch.setattr(Saver, "add", add)
     return event
 
 
@@ -279,13 +286,13 @@ def test_a_failed_write_is_raised_in_the_loop_before_the_next_is_due(tmp_path, g
 def test_buffers_are_reused_and_tied_weights_stay_tied(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
-    written, real_add = [], files.add
+    written, real_add = [], Saver.add
 
-    def add(path, contents, *others):
-        written.append(contents.files["objects.pt"]["objects"]["model"])
-        real_add(path, contents, *others)
+    def add(saver, name, contents, *others):
+        written.append(contents.parts["objects"]["objects"]["model"])
+        real_add(saver, name, contents, *others)
 
-    monkeypatch.setattr(files, "add", add)
+    monkeypatch.setattr(Saver, "add", add)
     save(tmp_path, epochs=3, background=True, model=model)
     places = {state[f"{layer}.weight"].data_ptr() for state in written[:2] for layer in (0, 1)}
     assert len(places) == 1
@@ -327,20 +334,32 @@ def test_plain_and_numpy_values_come_back_with_their_types(tmp_path_factory, sta
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_tensors_of_any_kind_come_back(tmp_path, background):
+@pytest.mark.parametrize("n", [3, 100])  # Large ones are not left to torch.save.
+def test_tensors_of_any_kind_come_back(tmp_path, background, n):
+    square = torch.randn(n, n)
     state = {
-        "sparse": torch.eye(3).to_sparse(),
-        "strided": torch.arange(12.0).reshape(3, 4).T,
-        "expanded": torch.ones(1).expand(4),
-        "conjugate": torch.tensor([1 + 2j]).conj(),
-        "with a graph": torch.ones(2, requires_grad=True) * 2,
-        "parameter": torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)),
+        "sparse": torch.eye(n).to_sparse(),
+        "square": square,
+        "equal": square.clone(),
+        "strided": square.T,
+        "with gaps": square[::2, 1:],
+        "a row": square[1],
+        "one column": torch.randn(n * n, 2)[:, 1:],
+        "channels last": torch.randn(n, 5, 2, 4).to(memory_format=torch.channels_last),
+        "expanded": torch.ones(1).expand(n, n),
+        "conjugate": (square + 2j).conj(),
+        "negated": (square * 2j).conj().imag,
+        "flags": square > 0,
+        "with a graph": square.clone().requires_grad_() * 2,
+        "parameter": torch.nn.Parameter(square.bfloat16()),
         "empty": torch.empty(0, 2),
     }
     save(tmp_path, epochs=2, background=background, box=Box(state))
     loaded = load_checkpoint(tmp_path / "checkpoints/000001-iteration-1")["box"]
     torch.testing.assert_close(loaded, state, rtol=0, atol=0)
     assert isinstance(loaded["parameter"], torch.nn.Parameter)
+    assert loaded["channels last"].stride() == state["channels last"].stride()
+    assert loaded["square"].data_ptr() != loaded["equal"].data_ptr()
 
 
 @pytest.mark.gpu

@@ -183,7 +183,7 @@ def test_an_extension_that_saves_its_module_does_not_have_it_saved_twice(tmp_pat
             self.module.load_state_dict(state)
 
     script(tmp_path, lambda s: s.extensions.append(Holder()), epochs=1, keep=1)
-    assert 1e6 < sum(path.stat().st_size for path in tmp_path.rglob("*.pt")) < 1.3e6
+    assert 1e6 < sum(path.stat().st_size for path in tmp_path.glob("*/*/*")) < 1.3e6
 
 
 def test_ignites_ema_with_a_warm_up_is_saved(tmp_path):

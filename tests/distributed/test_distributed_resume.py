@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from jobs import Killed, Samples, checkpoints_in, kill, noise, seed_all
-from parts import FullDisk, column, read_rows, timeless
+from parts import ROOT, FullDisk, column, read_rows, timeless
 from ranks import __file__ as launcher
 from ranks import launch, output_of, torchrun
 from torch import distributed, nn
@@ -33,8 +34,7 @@ from stoker.extensions import (
     LogReport,
     ParameterStatistics,
 )
-from stoker.storage import checkpoints
-from stoker.storage.manifest import entry_for, read_manifest, write_manifest
+from stoker.storage.manifest import encode, entry_for, parse
 
 EPOCHS = 2
 
@@ -414,8 +414,8 @@ def test_each_rank_has_a_file_and_keeps_its_own_buffers(two, folder):
     assert first["1.running_mean"] != second["1.running_mean"]
     path = folder / "fsdp/unbroken/checkpoints" / checkpoints_in(folder / "fsdp/unbroken")[-1]
     manifest = json.loads((path / "manifest.json").read_text())
-    shards = {f"sharded/{name}" for name in (".metadata", "__0_0.distcp", "__1_0.distcp")}
-    assert set(manifest["files"]) == {"objects.pt", "rank-0.pt", "rank-1.pt", *shards}
+    parts = {name.rpartition("-")[0] for name in manifest["files"]}
+    assert parts == {"objects", "rank-0", "rank-1", "shards-0", "shards-1", "files"}
     assert len(checkpoints_in(folder / "fsdp/unbroken")) == 2
 
 
@@ -434,16 +434,17 @@ def test_one_process_takes_up_a_sharded_run(two, folder):
     assert job.steps == 12
 
 
-def test_the_index_of_the_shards_runs_no_code(two, folder, tmp_path):
+def test_the_index_of_the_shards_of_format_1_runs_no_code(tmp_path):
     class Payload:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    path = checkpoints.stored_in(folder / "fsdp/7/checkpoints")[0].path
+    (stored,) = ROOT.glob("tests/fixtures/format-1/fsdp-stopped/checkpoints/*")
+    path = shutil.copytree(stored, tmp_path / stored.name)
     (path / "sharded/.metadata").write_bytes(pickle.dumps(Payload()))
-    manifest = read_manifest(path)
-    entries = {name: entry_for(path / name) for name in manifest.pop("files")}
-    write_manifest(path, manifest, entries)
+    manifest = parse((path / "manifest.json").read_bytes(), "")
+    entries = {name: entry_for(path / name) for name in manifest["files"]}
+    (path / "manifest.json").write_bytes(encode(manifest | {"files": entries}))
     with pytest.raises(RuntimeError, match=r"its index would run \w+.mkdir"):
         load_checkpoint(path)
     assert not (tmp_path / "ran").exists()

@@ -1,7 +1,9 @@
 """The run's folder: what `out=` may be, and which files a resume takes for its own."""
 
+import sys
 from pathlib import Path
 
+import fsspec  # noqa: F401
 import pytest
 from jobs import Killed, kill
 from parts import echo, files_in, idle
@@ -12,14 +14,33 @@ from stoker.extensions import Checkpoint, KeepBest, LogReport
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://bucket/run", Path("s3://bucket/run"), "gs://b", "simplecache::s3://b/r"]
+    ("given", "error", "message"),
+    [
+        (Path("s3://bucket/run"), ValueError, "lost a slash.* string: 's3://bucket/run'"),
+        ("s3://", ValueError, "names no bucket"),
+        ("s4://bucket/run", ValueError, "begins with s4, which fsspec has no back end for"),
+        ("gs://bucket/run", ModuleNotFoundError, "pip install gcsfs"),
+        ("s3://bucket/run", ModuleNotFoundError, r'pip install "stoker\[s3\]"'),
+    ],
 )
-@pytest.mark.parametrize("use", [lambda url: idle(out=url), load_checkpoint, read_log])
-def test_a_url_is_refused_and_makes_no_folder(url, use, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "use",
+    [lambda u: idle(out=u), lambda u: Checkpoint({}, start_from=u), load_checkpoint, read_log],
+)
+def test_a_url_that_cannot_work_is_refused_at_once(
+    given, error, message, use, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="is a URL.* only in local folders"):
-        use(url)
+    for package, protocol in (("s3fs", "s3"), ("gcsfs", "gs")):  # As if they were not installed.
+        monkeypatch.setitem(sys.modules, package, None)
+        monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
+    with pytest.raises(error, match=message):
+        use(given)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_url_is_a_local_folder(tmp_path):
+    assert idle(out=f"file://{tmp_path}/run").out == tmp_path / "run"
 
 
 @pytest.mark.parametrize("name", ["runs/2026-01-01T12:30", "lr:0.1/seed", "./s3:/bucket/run"])

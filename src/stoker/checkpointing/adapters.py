@@ -49,6 +49,11 @@ class Adapter:
         self.holder.load_state_dict(decode(copied(state)))
 
 
+class ExtensionAdapter(Adapter):
+    def state(self) -> Any:
+        return encode_named(self.label, self.holder.checkpoint_state())
+
+
 class UnnamedAdapter(Adapter):
     """For another library's object that is saved unasked, and whose state may hold its settings.
 

@@ -13,7 +13,7 @@ from stoker.checkpointing.source import Source
 from stoker.engine import Engine, Extension
 from stoker.messages import warn
 from stoker.rng import Generator, set_generator_state
-from stoker.storage import checkpoints, manifest
+from stoker.storage import manifest
 
 
 def load_attributes(engine: Engine, loop: Mapping[str, Any], matches: Iterable[Match]) -> None:
@@ -72,17 +72,17 @@ def files_of_parent(engine: Engine, source: Source, names: Mapping[str, str]) ->
     run, entries = source.newest.path.parent.parent, {}
     owned = {engine.files.path(name) for e in engine.extensions for name in e.owned_files}
     for old in (old for old, new in names.items() if engine.files.path(new) in owned):
-        is_last = checkpoints.stored_in(source.newest.path.parent)[:1]
+        is_last = source.newest.store.stored()[:1]
         has_ended = source.newest.manifest["status"] != "running"
         if (
             has_ended
-            and [s.path for s in is_last] == [source.newest.path]
+            and [s.name for s in is_last] == [source.newest.name]
             and (run / old).is_file()
         ):
             entries[old] = manifest.entry_for(run / old) | {"path": str((run / old).absolute())}
         else:
             warn(
-                f"{source.newest.path} does not hold {old}, so the branch has none until it finds "
+                f"{source.newest.shown} does not hold {old}, so the branch has none until it finds "
                 "a better model. Copy it from the parent's folder if it is no later than this."
             )
     return entries

@@ -8,17 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from stoker.checkpointing.discovery import check_handlers, plain_handlers
-from stoker.checkpointing.files import Contents
 from stoker.checkpointing.inventory.findings import Finding
 from stoker.checkpointing.inventory.run_inventory import RunInventory
+from stoker.checkpointing.locking import locked
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Status
+from stoker.checkpointing.repair import Repairer
 from stoker.checkpointing.resume import Resume
 from stoker.checkpointing.run_state import RunState, Script
+from stoker.checkpointing.saving import Contents, Saver
 from stoker.checkpointing.settings import AllowChanges
 from stoker.checkpointing.signals import Signals
 from stoker.checkpointing.source import Source, own_source, parent_source
@@ -28,7 +28,8 @@ from stoker.events import CountFilter, EventEnum, Events
 from stoker.messages import say, warn
 from stoker.reporting.reports import reporting_to
 from stoker.rng import fork_rng
-from stoker.storage import checkpoints
+from stoker.storage import checkpoints, disk
+from stoker.storage.choosing import Found
 from stoker.storage.config import with_added, without_passwords
 from stoker.storage.record import read_record, write_record
 
@@ -57,7 +58,6 @@ class CheckpointManager(RunHook):
         self.script, self.options = Script(SavedObjects(objects), inventory), options
         self.lost: list[Finding] = []
         """What the latest resume could not restore."""
-        self._writer = Writer(options.keep, options.background)
         self._newest: str | None = None  # As this process last saw the folder.
         self._is_in_memory = False  # The objects are those of `_newest`, a finished run.
         self._resume: Resume | None = None
@@ -66,6 +66,10 @@ class CheckpointManager(RunHook):
 
     def attach(self, engine: Engine) -> None:
         engine.files.claim(checkpoints.FOLDER, engine.dispatcher.attaching)
+        mirror, shown = engine.files.mirror, f"{engine.files.location}/{checkpoints.FOLDER}"
+        folder = engine.files.path(checkpoints.FOLDER)
+        self._store = mirror.checkpoints() if mirror else checkpoints.Checkpoints(folder, shown)
+        self._previous: Found | None = None  # What this process has last saved or loaded.
         engine.register_events(*CheckpointEvents)
         engine.dispatcher.handlers_of(CheckpointEvents.SAVED).has_value = True
 
@@ -78,8 +82,14 @@ class CheckpointManager(RunHook):
     def enclose(self, engine: Engine) -> Iterator[None]:
         signals = self._signals = Signals(functools.partial(engine.control.request, "suspend"))
         self._is_saved = False
+        self._found: str | None = None  # The newest checkpoint when this call began.
+        self._store.abandoned.clear()
+        mirror = engine.files.mirror
+        self._saver = Saver(self._store, self.options.keep, mirror.push if mirror else None)
+        self._saver.previous = self._previous
+        self._writer = Writer(self._saver, self.options.background)
         try:
-            with _locked(engine), ExitStack() as self._stack:
+            with locked(engine) as self._read_only, ExitStack() as self._stack:
                 self._look_at_folder(engine)
                 self._earlier_data: object = engine.state.dataloader
                 self._stack.enter_context(signals.caught())
@@ -111,20 +121,23 @@ class CheckpointManager(RunHook):
         self._permanent_at = None
         was_in_memory, self._is_in_memory = self._is_in_memory, False
         if not self.has_saved_run(engine):
-            return True
+            self._saver.previous = None
+            return self._check_writable()
         self._signals.has_nothing_to_save = True
         source = self._source(engine)
         in_memory = self._newest if was_in_memory else None
         resume = Resume(self._run, source, self.options.allow_changes, in_memory)
         resume.has_new_data = data is not self._earlier_data
         goes_on = resume.load(engine, walks)
-        self._newest = None if source.parent else source.newest.path.name
+        self._newest = None if source.parent else source.newest.name
+        self._saver.previous = None if source.parent else resume.found
+        self._found = self._newest
         self._resume = resume if goes_on else None
         self._is_in_memory = not goes_on and not resume.is_past_limit
         if not goes_on:
             self.script.end_stage()
             _record_finished_run(engine, source)
-        return goes_on
+        return goes_on and self._check_writable()
 
     def after_started(self, engine: Engine) -> None:
         resume, self._resume = self._resume, None
@@ -171,18 +184,23 @@ class CheckpointManager(RunHook):
         self._writer.wait()
         self._announce_saves(engine)
 
+    def _check_writable(self) -> bool:
+        if self._read_only is not None:
+            raise self._read_only
+        return True
+
     def _source(self, engine: Engine) -> Source:
         start_from = self.options.start_from
         if self._newest is None:
             assert start_from is not None
             return parent_source(engine, start_from, self._stack)
-        source = own_source(engine)
+        source = own_source(engine, self._store, Repairer(engine, self.script.objects))
         parent = (source.record or {}).get("parent") or {}
         if start_from is not None and parent.get("path") != without_passwords(str(start_from)):
             began = f"branched from {parent['path']}" if parent else "is no branch"
             warn(
-                f"start_from= is not used: {engine.out} has checkpoints of its own, from a run "
-                f"that {began}. For a new branch, choose another out=."
+                f"start_from= is not used: {engine.files.location} has checkpoints of its own, "
+                f"from a run that {began}. For a new branch, choose another out=."
             )
         return source
 
@@ -206,19 +224,22 @@ class CheckpointManager(RunHook):
         return self._signals.received or (detail if type(detail) is int else None)
 
     def _look_at_folder(self, engine: Engine) -> None:
-        if (folder := _folder(engine)).is_file():
-            raise NotADirectoryError(
-                f"{folder} is a file, where Checkpoint keeps a folder. Move it."
-            )
-        newest = next((stored.path.name for stored in checkpoints.stored_in(folder)), None)
-        newest = engine.ranks.coordinator.gather("the newest checkpoint", newest)[0]
+        def look() -> str | None:
+            if disk.is_file(self._store.folder):
+                raise NotADirectoryError(
+                    f"{self._store.shown} is a file, where Checkpoint keeps a folder. Move it."
+                )
+            stored = [] if engine.ranks.coordinator.rank else self._store.stored()
+            return stored[0].name if stored else None
+
+        newest = engine.ranks.coordinator.run_on_all("the newest checkpoint", look)[0]
         if engine.extensions.are_running and newest != self._newest:
             raise RuntimeError(
-                f"another run has used {engine.out} while this one was interrupted. Build a new "
-                "engine to go on from that run's checkpoint."
+                f"another run has used {engine.files.location} while this one was interrupted. "
+                "Build a new engine to go on from that run's checkpoint."
             )
         self._is_in_memory = self._is_in_memory and newest == self._newest
-        self._newest = newest
+        self._newest = self._found = newest
 
     def _clean_up(self, engine: Engine) -> None:
         unwritten, self._unwritten, self._resume = self._unwritten, None, None
@@ -231,6 +252,7 @@ class CheckpointManager(RunHook):
             self._writer.close(abandon=True)
             raise
         finally:
+            self._previous = self._saver.previous
             del self._watcher, self._earlier_data
             if not engine.extensions.are_running:
                 engine.loop.fetcher.make_iterator = None
@@ -260,46 +282,16 @@ class CheckpointManager(RunHook):
                 control.request("save" if writer.error is not None else "safe_point")
 
         self.script.unsaved_edits = []
-        self._newest = writer.write(
-            _folder(engine), contents, coordinator, None if waits else on_end
-        )
+        self._newest = writer.write(contents, coordinator, None if waits else on_end)
 
     def _exit_message(self, engine: Engine) -> str:
-        stored = checkpoints.stored_in(_folder(engine))
-        if not stored:
+        stored = checkpoints.stored_as(self._writer.last_whole or self._found or "")
+        if stored is None:
             return "Stopped before the first checkpoint."
-        path = f"{engine.out}/{checkpoints.FOLDER}/{stored[0].path.name}"
-        if self._is_saved and stored[0].iteration == engine.state.iteration:
-            return f"Saved iteration {stored[0].iteration} in {path}. Run again to continue."
+        path = f"{self._store.shown}/{stored.name}"
+        if self._is_saved and stored.iteration == engine.state.iteration:
+            return f"Saved iteration {stored.iteration} in {path}. Run again to continue."
         return f"Stopped without saving. Run again to continue from {path}."
-
-
-@contextmanager
-def _locked(engine: Engine) -> Iterator[None]:
-    """Let one run at a time use the folder. Rank 0 holds the lock for all."""
-    path, coordinator = engine.files.path(".lock"), engine.ranks.coordinator
-
-    def take() -> None:
-        if coordinator.rank == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                held.enter_context(FileLock(path).acquire(blocking=False))
-            except Timeout:
-                raise RuntimeError(
-                    f"another run is using {engine.out}. Wait for it, or choose another out=."
-                ) from None
-
-    def look() -> None:
-        if not path.exists():
-            raise ValueError(
-                f"rank {coordinator.rank} has {engine.files.root} as out=, which is not rank 0's "
-                "folder. Give all ranks the same one, on a file system that they share."
-            )
-
-    with ExitStack() as held:
-        coordinator.run_on_all("the folder's lock", take)
-        coordinator.run_on_all("the folder's lock", look)
-        yield
 
 
 def _fire(engine: Engine, event: CheckpointEvents, *value: object) -> None:
@@ -324,10 +316,6 @@ def _record_finished_run(engine: Engine, source: Source) -> None:
     found = read_record(engine.files.root) or {}
     if any(found.get(key) != getattr(record, key) for key in ("id", "config", "status")):
         write_record(engine.files, record)
-
-
-def _folder(engine: Engine) -> Path:
-    return engine.files.path(checkpoints.FOLDER)
 
 
 def _has_work_at_end(engine: Engine) -> bool:

@@ -1,7 +1,6 @@
 """What a resume tells its user."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +18,11 @@ from stoker.storage import checkpoints
 _MOST_CHANGES = 12
 
 
-def news(engine: Engine, path: Path, status: Status, goes_on: bool, then: Mapping[str, Any]) -> str:
+def news(engine: Engine, name: str, status: Status, goes_on: bool, then: Mapping[str, Any]) -> str:
     """`then` is the machine that the run had."""
     state, shown, parent = (
         engine.state,
-        f"{engine.out}/{checkpoints.FOLDER}",
+        f"{engine.files.location}/{checkpoints.FOLDER}",
         engine.run_record.parent,
     )
     where = f"epoch {state.epoch}, iteration {state.iteration}"
@@ -33,8 +32,8 @@ def news(engine: Engine, path: Path, status: Status, goes_on: bool, then: Mappin
         changes = [f"{key} was {then[key]}, is {now[key]}" for key in now if then[key] != now[key]]
         rounding = f" Rounding may differ: {'; '.join(changes)}." if changes else ""
         if parent and engine.run_record.start == "branched":
-            return f"Branching from {parent['path']}, at {path.name}: {where}.{rounding}"
-        return f"Continuing from {shown}/{path.name}: {where}.{rounding}"
+            return f"Branching from {parent['path']}, at {name}: {where}.{rounding}"
+        return f"Continuing from {shown}/{name}: {where}.{rounding}"
     if status == "stopped":
         return f"This run has already finished: it stopped early, at {where}. {afresh}"
     limit = _limit_of(engine)
@@ -45,7 +44,7 @@ def news(engine: Engine, path: Path, status: Status, goes_on: bool, then: Mappin
     return f"{text} A higher {limit} extends it. {afresh}"
 
 
-def past_limit(engine: Engine, path: Path) -> str:
+def past_limit(engine: Engine, path: str) -> str:
     state, limit = engine.state, _limit_of(engine)
     return (
         f"start_from= is {path}, at epoch {state.epoch} and iteration {state.iteration}, which is "
@@ -67,9 +66,9 @@ def warn_of_differences(differences: Sequence[str], engine: Engine, goes_on: boo
             else "The run has finished, so its results are those of the earlier script"
         )
         warn(
-            f"the script is not as it was when it saved {engine.out}:{_lines(differences)}\n"
-            f"{effect}. For another experiment, choose another out=. If the change is meant, write "
-            "Checkpoint(..., allow_changes=True)."
+            f"the script is not as it was when it saved {engine.files.location}:"
+            f"{_lines(differences)}\n{effect}. For another experiment, choose another out=. If the "
+            "change is meant, write Checkpoint(..., allow_changes=True)."
         )
 
 

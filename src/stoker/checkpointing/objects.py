@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Container, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,7 +30,7 @@ _ADAPTERS: dict[Any, type[adapters.Adapter]] = {
     Optimizer: OptimizerAdapter,
     Tensor: adapters.TensorAdapter,
     Generator: adapters.GeneratorAdapter,
-    Extension: adapters.Adapter,
+    Extension: adapters.ExtensionAdapter,
 }
 
 
@@ -239,7 +238,7 @@ class SavedObjects:
             )
 
 
-def load(match: Match, loading: adapters.Loading, path: Path) -> None:
+def load(match: Match, loading: adapters.Loading, path: str) -> None:
     adapter, state, extras = match
     try:
         adapter.load(state, extras, loading)

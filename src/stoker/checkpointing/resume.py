@@ -3,25 +3,26 @@
 from contextlib import suppress
 from typing import Any
 
-from stoker.checkpointing import legacy, notices, objects, rank_state, run_files, sharded
+from stoker.checkpointing import legacy, notices, objects, rank_state, run_files
 from stoker.checkpointing.adapters import Loading
 from stoker.checkpointing.data_restore import data_change, has_other_samples, restore_data_position
 from stoker.checkpointing.data_state import snapshots_in
 from stoker.checkpointing.discovery import plain_handlers, start_may_modify
-from stoker.checkpointing.files import read_part
 from stoker.checkpointing.inventory.findings import Finding
 from stoker.checkpointing.inventory.run_inventory import Walks
 from stoker.checkpointing.overrides import Overrides
 from stoker.checkpointing.progress import Status, room_left
+from stoker.checkpointing.reading import read_part, with_shards
 from stoker.checkpointing.run_state import RunState
-from stoker.checkpointing.serialization import copied
+from stoker.checkpointing.serialization import copied, decode
 from stoker.checkpointing.settings import AllowChanges, config_changes
 from stoker.checkpointing.source import Source
 from stoker.distributed import ddp
 from stoker.engine import Engine
 from stoker.messages import say, warn
 from stoker.rng import fork_rng, global_rng_state, set_global_rng_state
-from stoker.storage import checkpoints
+from stoker.storage.choosing import Found
+from stoker.storage.manifest import OBJECTS, rank_part
 
 
 class Resume:
@@ -37,7 +38,7 @@ class Resume:
         self._run, self._source, self._inventory = run, source, run.script.inventory
         self._is_branch = source.parent is not None
         self._allowed = allowed or self._is_branch
-        self._is_in_memory = source.newest.path.name == in_memory and not self._is_branch
+        self._is_in_memory = source.newest.name == in_memory and not self._is_branch
         self.is_past_limit = self.has_new_data = False
         self.lost: list[Finding] = []
         """What the run had changed and this resume has not restored."""
@@ -62,7 +63,7 @@ class Resume:
             self.is_past_limit and self._saved.get("stage", 0) > self._run.script.stage
         )
         if self._is_branch and self.is_past_limit and not self._is_earlier:
-            raise ValueError(notices.past_limit(engine, self.path))
+            raise ValueError(notices.past_limit(engine, self.found.shown))
         self._was_stopped = manifest["status"] == "stopped" or (
             manifest["status"] == "running" and bool(self._saved["loop"]["terminate"])
         )
@@ -74,7 +75,7 @@ class Resume:
             self._overrides.changes.append(
                 "the run had stopped early, which its settings no longer ask for"
             )
-            if source.before_ending.path != self.path and not self._is_in_memory:
+            if source.before_ending.name != self.found.name and not self._is_in_memory:
                 self._open(source.before_ending)
                 coordinator.run_on_all("a resume", lambda: self._load_all(engine, None))
         goes_on = self._goes_on(engine)
@@ -164,15 +165,14 @@ class Resume:
             record.load_state_dict(saved)
         return changes
 
-    def _open(self, found: checkpoints.Found) -> None:
+    def _open(self, found: Found) -> None:
         coordinator = self._run.coordinator
-        self.path, self._manifest = found.path, found.manifest
-        self.status = found.manifest["status"]
+        self.found, self.status = found, found.manifest["status"]
         self._ranks: int = found.manifest["ranks"]
         # With another number of ranks, all read rank 0's file.
         self._is_own_file = self._ranks == coordinator.size or coordinator.rank == 0
-        name = checkpoints.rank_file(coordinator.rank if self._is_own_file else 0)
-        self._saved = read_part(self.path / name, is_mapped=True)
+        part = rank_part(coordinator.rank if self._is_own_file else 0)
+        self._saved = read_part(found, part, is_mapped=True)
         self._saved["data"] = copied(self._saved["data"])  # It outlives the file.
 
     def _room(self, engine: Engine) -> int:
@@ -196,11 +196,13 @@ class Resume:
         return bool(had_reason) and not any(e.wants_to_stop for e in engine.extensions)
 
     def _load_all(self, engine: Engine, walks: Walks | None) -> None:
-        run, for_all = self._run, read_part(self.path / checkpoints.OBJECTS, is_mapped=True)
+        run, for_all = self._run, read_part(self.found, OBJECTS, is_mapped=True)
         rank_state.apply_differences(for_all["objects"], self._saved["own"])
         rank_state.apply_differences(for_all.get("unnamed", {}), self._saved.get("own_unnamed", {}))
         parts = [for_all, self._saved]
-        self._for_all, self._saved = sharded.put_back(parts, self.path, run.objects.parameters())
+        self._for_all, self._saved = with_shards(
+            parts, self.found, run.objects.parameters(), run.coordinator.rank
+        )
         self._matches = run.objects.match(engine, self._for_all, self._saved)
         if walks is not None:
             self._find_overrides(engine, walks)
@@ -235,7 +237,7 @@ class Resume:
         for match in self._matches.found:
             if with_large if match.adapter.is_large else not is_again or objects.has_changed(match):
                 with suppress(*([ValueError] if may_wait or self._is_earlier else [])):
-                    objects.load(match, loading, self.path)
+                    objects.load(match, loading, self.found.shown)
         run.progress.load_values(engine, saved["loop"])
         if "inventory" in saved:
             walks = run.script.walk(engine)
@@ -269,17 +271,20 @@ class Resume:
         if goes_on and not self._is_in_memory:
             notices.warn_of_hardware(self._saved, self._run.objects.holders(engine))
         if engine.files.is_writer and not (goes_on and self._is_in_memory):
-            say(notices.news(engine, self.path, self.status, goes_on, self._saved["machine"]))
+            say(notices.news(engine, self.found.name, self.status, goes_on, self._saved["machine"]))
         if engine.files.is_writer and self._overrides.changes:
             notices.say_changes(self._overrides.changes, goes_on)
 
     def _restore_files(self, engine: Engine, goes_on: bool) -> None:
+        if goes_on and engine.files.mirror is not None:
+            engine.files.mirror.claim()  # It brings the last files that an earlier run has sent.
         if self._is_branch:
             engine.files.start(is_fresh=True)
         else:
-            checkpoints.rename_damaged(self._source.newest.damaged)
-            engine.files.restore(self._saved["files"], self._run.objects.kept_files)
-        entries, names = self._manifest.get("run_files"), self._matches.files
+            for name in self._source.newest.damaged:
+                self.found.store.pass_over(name)
+            engine.files.restore(decode(self._saved["files"]), self._run.objects.kept_files)
+        entries, names = self.found.manifest.get("run_files"), self._matches.files
         if entries is None and self._is_branch:
             entries = legacy.files_of_parent(engine, self._source, names)
-        run_files.restore(engine, self.path, entries or {}, names, keeps=not goes_on)
+        run_files.restore(engine, self.found, entries or {}, names, keeps=not goes_on)

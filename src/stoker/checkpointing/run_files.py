@@ -1,89 +1,104 @@
 """Files of the run's folder that belong to a checkpoint, such as the best model."""
 
+import functools
 import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from stoker.engine import Engine
 from stoker.messages import warn
-from stoker.storage import manifest
+from stoker.storage import disk, manifest
+from stoker.storage.blocks import Block, read_block
+from stoker.storage.choosing import Found
+from stoker.storage.retries import retry
 
-FOLDER = "files"
 _HELD = ".held"
+_LEAST_CHUNK, _MOST_CHUNKS = 2**18, 1024
 
 
 def owned_by_extensions(engine: Engine) -> dict[str, Path]:
     """Those that exist, by their names in the run's folder."""
     names = (name for extension in engine.extensions for name in extension.owned_files)
     paths = map(engine.files.path, names) if engine.files.is_writer else ()
-    return {p.relative_to(engine.files.root).as_posix(): p for p in paths if p.is_file()}
+    return {p.relative_to(engine.files.root).as_posix(): p for p in paths if disk.is_file(p)}
 
 
 def hold(files: Mapping[str, Path], folder: Path) -> dict[str, Path]:
     """Second names for them, which keep today's contents while a background save reads them."""
-    release(folder)
+    disk.remove(folder / _HELD)
     held = {name: folder / _HELD / str(number) for number, name in enumerate(files)}
     for name, path in held.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(path.parent)
         _link_or_copy(files[name], path)
     return held
 
 
 def release(folder: Path) -> None:
-    shutil.rmtree(folder / _HELD, ignore_errors=True)
+    with suppress(OSError):
+        disk.remove(folder / _HELD)
 
 
-class RunFiles:
-    """Copies them into checkpoints. One that has not changed is linked to the last copy."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[Path, dict[str, Any]]] = {}
-
-    def add(self, files: Mapping[str, Path], partial: Path, final: Path) -> dict[str, Any]:
-        """Returns their entries for the manifest."""
-        entries = {}
-        for number, (name, source) in enumerate(files.items()):
-            inside = f"{FOLDER}/{number}-{Path(name).name}"
-            target, entry = partial / inside, manifest.entry_for(source)
-            target.parent.mkdir(exist_ok=True)
-            earlier, its_entry = self._latest.get(name, (source, None))
-            if entry == its_entry and _is_whole(earlier, entry):
-                _link_or_copy(earlier, target)
-            else:  # Never a link to the run's own file, which a user may write into.
-                shutil.copyfile(source, target)
-            with open(target, "rb+") as file:
-                os.fsync(file.fileno())
-            manifest.sync_folder(target.parent)
-            self._latest[name] = final / inside, entry
-            entries[name] = entry | {"path": inside}
-        return entries
+def as_blocks(files: Mapping[str, Path]) -> tuple[dict[str, Any], list[Block]]:
+    """Their entries for the manifest, and their contents in chunks, which may not all change."""
+    entries, blocks = {}, []
+    for name, path in files.items():
+        entry = manifest.entry_for(path)
+        size = max(_LEAST_CHUNK, 1 << (entry["bytes"] // _MOST_CHUNKS).bit_length())
+        offsets = range(0, entry["bytes"], size)
+        chunks = [Block.of(functools.partial(read_block, path, at, size)) for at in offsets]
+        entries[name] = entry | {"chunks": [chunk.checksum for chunk in chunks]}
+        blocks += chunks
+    return entries, blocks
 
 
 def restore(
-    engine: Engine,
-    checkpoint: Path,
-    entries: Mapping[str, Any],
-    names: Mapping[str, str],
-    keeps: bool,
+    engine: Engine, found: Found, entries: Mapping[str, Any], names: Mapping[str, str], keeps: bool
 ) -> None:
     """Make them as they were at the save. With `keeps`, what is there now is set aside."""
     for name, entry in entries.items():
         if name not in names or _is_whole(engine.files.path(names[name]), entry):
             continue
-        if not _is_whole(source := checkpoint / entry["path"], entry):
-            warn(f"{source} is damaged, so {names[name]} is not as it was at this checkpoint.")
+        if (places := _places(found, entry)) is None:
+            warn(
+                f"the copy of {name} in {found.shown} is damaged, so {names[name]} is not as it "
+                "was at this checkpoint."
+            )
             continue
         if keeps:
             engine.files.disown(names[name])
-        with open(source, "rb") as saved, engine.files.write(names[name]) as file:
-            shutil.copyfileobj(saved, file)
+        engine.files.write_with(names[name], functools.partial(_copy, places))
+
+
+def _places(found: Found, entry: Mapping[str, Any]) -> list[tuple[Path, int, int]] | None:
+    """The file, offset and size of each chunk. None if one is damaged."""
+    if "path" in entry:  # Format 1 has a copy of the file.
+        if manifest.is_inside(entry["path"]):
+            found.store.fetch(found.name, {entry["path"]: entry})
+        path, size = found.path / entry["path"], _LEAST_CHUNK
+        places = [(path, offset, size) for offset in range(0, entry["bytes"], size)]
+        return places if _is_whole(path, entry) else None
+    files = manifest.files_of(found.manifest, manifest.RUN_FILES)
+    damaged = found.store.damages(found.name, files)
+    whole = {
+        checksum: (found.store.locate(found.name, file), offset, size)
+        for file in files.keys() - damaged
+        for checksum, (offset, size) in files[file]["blocks"].items()
+    }
+    return (
+        [whole[chunk] for chunk in entry["chunks"]] if whole.keys() >= {*entry["chunks"]} else None
+    )
+
+
+def _copy(places: list[tuple[Path, int, int]], file: BinaryIO) -> None:
+    for place in places:
+        file.write(read_block(*place))
 
 
 def _is_whole(path: Path, entry: Mapping[str, Any]) -> bool:
-    with suppress(manifest.Damaged, IsADirectoryError):
+    with suppress(manifest.Damaged):
         manifest.check_file(path, entry)
         return True
     return False
@@ -93,4 +108,4 @@ def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # Some file systems have no links.
-        shutil.copyfile(source, target)
+        retry(lambda: shutil.copyfile(source, target), target)

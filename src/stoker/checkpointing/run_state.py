@@ -12,17 +12,17 @@ from stoker.checkpointing.changes import ScriptSettings, Weights
 from stoker.checkpointing.data_position import DataPosition
 from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import plain_handlers
-from stoker.checkpointing.files import Contents
 from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.run_inventory import RunInventory, Walks
 from stoker.checkpointing.objects import SavedObjects, TensorAddresses, is_saved_within
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Progress, Status
+from stoker.checkpointing.saving import Contents
 from stoker.distributed import ddp
 from stoker.distributed.fsdp import reshard
 from stoker.engine import Engine
 from stoker.rng import fork_rng
-from stoker.storage.checkpoints import OBJECTS, rank_file
+from stoker.storage.manifest import OBJECTS, SHARDS, rank_part
 
 
 class Edits(NamedTuple):
@@ -141,7 +141,7 @@ class RunState:
                 )
 
         self.coordinator.run_on_all("a checkpoint's states", collect_own)
-        (for_all, own), tensors = sharded.take_out(parts, parameters)
+        (for_all, own), shards = sharded.take_out(parts, parameters)
         now = plain_handlers(engine)
         own |= {
             "files": engine.files.state_dict(),
@@ -157,14 +157,16 @@ class RunState:
             "stopped_by": [e.name for e in engine.extensions if e.wants_to_stop],
         }
         rank, size = self.coordinator.rank, self.coordinator.size
-        files = ({OBJECTS: for_all} if rank == 0 else {}) | {rank_file(rank): own}
+        files = ({OBJECTS: for_all} if rank == 0 else {}) | {rank_part(rank): own}
+        if shards:
+            files[f"{SHARDS}-{rank}"] = {SHARDS: shards}
         summary: dict[str, Any] = {
             "status": status,
             "epoch": int(state.epoch),
             "iteration": int(state.iteration),
         }
         summary |= {"ranks": size, "run": engine.run_record.state_dict()}
-        return Contents(summary, files, tensors, run_files.owned_by_extensions(engine))
+        return Contents(summary, files, run_files.owned_by_extensions(engine))
 
 
 def machine() -> dict[str, Any]:

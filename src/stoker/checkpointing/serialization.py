@@ -20,6 +20,7 @@ from stoker.checkpointing import mapped
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Unstarted
 from stoker.rng import has_device
+from stoker.storage.tables import Rows
 from stoker.torch_internals import layer_versions, with_layer_versions
 
 _ATOMS = frozenset([int, float, bool, str, type(None), complex, torch.dtype, torch.device])
@@ -28,7 +29,7 @@ _SEQUENCES = (list, tuple, torch.Size)
 _ARRAY, _SCALAR, _BYTES, _ON_DEVICE, _ROWS = _TAGS = tuple(
     f"stoker:{kind}" for kind in ("array", "scalar", "bytes", "device", "rows")
 )
-SHARDED = "stoker:sharded"
+SHARDED, TABLE = "stoker:sharded", "stoker:table"
 _IN_JSON = frozenset([int, float, bool, str, type(None)])
 _MANY_ROWS = 100
 
@@ -65,8 +66,12 @@ def decode(state: Any, *, devices: bool = True) -> Any:
     return _rebuild(state, lambda value: _decoded(value, devices), _is_tagged)
 
 
-def map_tensors(state: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    return _rebuild(state, lambda v: function(v) if isinstance(v, Tensor) else v, lambda v: False)
+def map_tensors(state: Any, function: Callable[[Tensor], Any]) -> Any:
+    return map_instances(state, Tensor, function)
+
+
+def map_instances(state: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    return _rebuild(state, lambda v: function(v) if isinstance(v, kind) else v, lambda v: False)
 
 
 def map_tagged(state: Any, tag: str, function: Callable[..., Any]) -> Any:
@@ -168,7 +173,10 @@ def _encoded(value: Any, devices: bool) -> Any:
             value = like(value, value)  # Without any graph or attributes.
         elif not _loads(value):
             raise NotPlain(value)
-        return (_ON_DEVICE, str(value.device), value) if devices and not value.is_cpu else value
+        is_tagged = devices and not value.is_cpu
+        return (_ON_DEVICE, _device_name(value.device), value) if is_tagged else value
+    if type(value) is Rows:
+        return value
     if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
         # As bytes, since torch lacks some of NumPy's types, and float32 arithmetic must stay so.
         flat = np.require(np.asarray(value), requirements=["C", "W"]).reshape(-1).view(np.uint8)
@@ -181,7 +189,15 @@ def _encoded(value: Any, devices: bool) -> Any:
     return 0 if isinstance(value, Unstarted) else _loadable(value)
 
 
+def _device_name(device: torch.device) -> str:
+    """Without its index if it is this process's own, since each rank loads rank 0's objects."""
+    is_own = has_device(device) and device.index == torch.accelerator.current_device_index()
+    return device.type if is_own else str(device)
+
+
 def _decoded(value: Any, devices: bool) -> Any:
+    if type(value) is Rows:
+        return value.tolist()
     if not _is_tagged(value):
         return copy.copy(value) if type(value) in (set, bytearray) else value
     tag, *fields = value

@@ -32,13 +32,14 @@ def config_changes(engine: Engine, saved: Mapping[str, Any], allowed: AllowChang
         if not _is_allowed(key, allowed):
             refused.append((key, changes[-1]))
     if refused:
+        out = engine.files.location
         keys = [*(allowed if isinstance(allowed, Sequence) else ()), *(key for key, _ in refused)]
         lines = "".join(f"\n  {line}" for _, line in refused)
         raise ValueError(
-            f"the config is not that of the run in {engine.out}:{lines}\nFor another experiment, "
+            f"the config is not that of the run in {out}:{lines}\nFor another experiment, "
             f"choose another folder as out=. To go on with these settings, write Checkpoint(..., "
             f"allow_changes={keys!r}), or allow_changes=True. To branch off, choose another "
-            f"folder and write Checkpoint(..., start_from={str(engine.out)!r})."
+            f"folder and write Checkpoint(..., start_from={out!r})."
         )
     return changes
 
@@ -60,7 +61,7 @@ def _follows_start(old: Any, new: Any, last: Sequence[Mapping[str, Any]], engine
     limit = state.max_epochs if state.max_iters is None else state.max_iters
     if isinstance(old, str) and isinstance(new, str):
         then = [os.path.normpath(start[key]) for start in last for key in ("out", "path")]
-        now = [os.path.normpath(str(path)) for path in (engine.out, engine.files.root)]
+        now = [os.path.normpath(str(path)) for path in (engine.files.location, engine.files.root)]
         return _as_path(old) in then and _as_path(new) in now
     are_numbers = all(type(value) in (int, float) for value in (old, new))
     return are_numbers and new == limit and any(old == start["limit"] for start in last)

@@ -1,66 +1,49 @@
-"""Saves and loads sharded tensors, such as FSDP2's, with `torch.distributed.checkpoint`."""
+"""Saves and loads sharded tensors, such as FSDP2's. Each rank writes its own shards."""
 
-import pickle
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stoker.checkpointing.mapped import copy_into
 from stoker.checkpointing.serialization import SHARDED, map_tagged, map_tensors
 from stoker.distributed.fsdp import is_sharded
 
-FOLDER = "sharded"
-
-_PLANS = "torch.distributed.checkpoint.metadata"
-_TRUSTED = {
-    *((_PLANS, name) for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
-    *((_PLANS, f"{kind}StorageMetadata") for kind in ("Tensor", "Chunk")),
-    (_PLANS, "_MEM_FORMAT_ENCODING"),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ("torch", "Size"),
-    ("torch.serialization", "_get_layout"),
-}
+Shards = dict[str, list[dict[str, Any]]]
+"""For each key, the `offsets`, `shape` and `values` of the pieces that one rank has."""
 
 
-def take_out(state: Any, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    """The state with a placeholder for each sharded tensor, and those tensors by key.
+def take_out(state: Any, parameters: Mapping[str, Any]) -> tuple[Any, Shards]:
+    """The state with a placeholder for each sharded tensor, and this rank's pieces of those.
 
     The placeholder names a parameter that is sharded alike, whose sharding a resume copies.
     """
     models = {_sharding(p): name for name, p in parameters.items() if is_sharded(p)}
-    tensors: dict[str, Tensor] = {}
+    shards: Shards = {}
 
-    def note(tensor: Tensor) -> Any:
+    def note(tensor: Any) -> Any:
         if not is_sharded(tensor):
             return tensor
-        key = str(len(tensors))
-        tensors[key] = tensor.detach()
+        key, places = str(len(shards)), tensor.device_mesh.get_coordinate() or ()
+        is_copy = any(
+            p.is_replicate() and at for p, at in zip(tensor.placements, places, strict=False)
+        )
+        shards[key] = [
+            {"offsets": offsets, "shape": list(values.shape), "values": values}
+            for offsets, values in ([] if is_copy else _pieces(tensor))
+        ]
         return (SHARDED, key, tuple(tensor.shape), tensor.dtype, models.get(_sharding(tensor)))
 
-    return map_tensors(state, note), tensors
+    return map_tensors(state, note), shards
 
 
-def write(folder: Path, tensors: dict[str, Tensor], group: Any) -> None:
-    from torch.distributed import checkpoint
+def make_empty(state: Any, parameters: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """Undoes `take_out`, with tensors that are yet to be filled.
 
-    _hide_warnings()
-    writer = checkpoint.FileSystemWriter(folder / FOLDER)
-    try:
-        checkpoint.save(tensors, storage_writer=writer, process_group=group, no_dist=not group)
-    except checkpoint.CheckpointException as error:  # It is no Exception.
-        cause = next(iter(error.failures.values()))[0]
-        raise cause from None
-
-
-def put_back(state: Any, folder: Path, parameters: Mapping[str, Tensor]) -> Any:
-    """Undoes `take_out`. Each rank reads its shard, or all if there is no sharded parameter."""
-    if not (folder / FOLDER).exists():
-        return state
-    from torch.distributed import checkpoint
-
+    Each has this rank's shard, or is whole if there is no sharded parameter.
+    """
     tensors: dict[str, Tensor] = {}
 
     def make(key: str, shape: tuple[int, ...], dtype: torch.dtype, model: str) -> Tensor:
@@ -71,19 +54,28 @@ def put_back(state: Any, folder: Path, parameters: Mapping[str, Tensor]) -> Any:
             tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
         return tensors[key]
 
-    class Reader(checkpoint.FileSystemReader):
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            with open(folder / FOLDER / ".metadata", "rb") as file:
-                return _Unpickler(file).load()
+    return map_tagged(state, SHARDED, make), tensors
 
-    state = map_tagged(state, SHARDED, make)
-    if tensors:
-        _hide_warnings()
-        try:
-            checkpoint.load(tensors, storage_reader=Reader(folder / FOLDER), no_dist=True)
-        except checkpoint.CheckpointException as error:
-            raise RuntimeError(f"{folder / FOLDER} cannot be loaded: {error}") from None
-    return state
+
+def fill(
+    tensors: Mapping[str, Tensor], saved: Iterable[tuple[Shards, Callable[[Any], Any]]]
+) -> None:
+    """`saved` gives each rank's shards, and what reads their values. It is read only as needed."""
+    targets = [(key, *piece) for key, tensor in tensors.items() for piece in _pieces(tensor)]
+    missing = sum(values.numel() for _, _, values in targets)
+    for shards, read in saved:
+        for key, offsets, values in targets:
+            for piece in shards.get(key, ()):
+                boxes = zip(offsets, values.shape, piece["offsets"], piece["shape"], strict=True)
+                spans = [(max(a, b), min(a + m, b + n), a, b) for a, m, b, n in boxes]
+                if count := math.prod(max(stop - start, 0) for start, stop, _, _ in spans):
+                    here = tuple(slice(start - a, stop - a) for start, stop, a, _ in spans)
+                    there = tuple(slice(start - b, stop - b) for start, stop, _, b in spans)
+                    copy_into(values[here], read(piece["values"])[there])
+                    missing -= count
+        if not missing:
+            return
+    raise RuntimeError("the checkpoint's shards do not add up to its sharded tensors.")
 
 
 def shard_like(value: Any, target: Any) -> Any:
@@ -97,22 +89,14 @@ def shard_like(value: Any, target: Any) -> Any:
     return value
 
 
-def _hide_warnings() -> None:
-    """Hide warnings that users cannot act on. `catch_warnings` is not safe in a thread."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage is deprecated")
+def _pieces(tensor: Any) -> list[tuple[list[int], Tensor]]:
+    """What this rank has of it, with the offsets. The methods are those that torch saves with."""
+    if not is_sharded(tensor):
+        return [([0] * tensor.ndim, tensor)]
+    (chunk,) = tensor.__create_chunk_list__()
+    values = tensor.detach().to_local()
+    return [(list(chunk.offsets), values)] if values.numel() else []
 
 
 def _sharding(tensor: Any) -> Any:
     return tensor.shape, tensor.placements, tensor.device_mesh
-
-
-class _Unpickler(pickle.Unpickler):
-    """Loads torch's index of the shards, which is a pickle, without running arbitrary code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib") and name.endswith("Path"):
-            return Path
-        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and (module, name) not in _TRUSTED:
-            raise pickle.UnpicklingError(f"its index would run {module}.{name}")
-        return super().find_class(module, name)

@@ -8,48 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.checkpointing import files, run_files
+from stoker.checkpointing import run_files
+from stoker.checkpointing.saving import Contents, Saver
 from stoker.checkpointing.serialization import like, map_tensors
 from stoker.distributed.coordinator import Coordinator
-from stoker.storage import checkpoints
 
 
 class Writer:
     """One write at a time. `wait` raises what went wrong with one in the background."""
 
-    def __init__(self, keep: int | None, background: bool) -> None:
-        self._keep, self._background = keep, background
+    def __init__(self, saver: Saver, background: bool) -> None:
+        self._saver, self._background = saver, background
         self._buffers = _Buffers()
         self._thread: threading.Thread | None = None
-        self._abandoned = threading.Event()
-        self._run_files = run_files.RunFiles()
-        self._permanent: set[str] = set()  # The names of those known to stay for good.
         self.error: BaseException | None = None
         self.committed: list[Path] = []
         """Checkpoints that are whole. The caller takes them out."""
+        self.last_whole: str | None = None
 
     def write(
-        self,
-        folder: Path,
-        contents: files.Contents,
-        coordinator: Coordinator,
-        on_end: Callable[[], object] | None,
+        self, contents: Contents, coordinator: Coordinator, on_end: Callable[[], object] | None
     ) -> str:
         """Returns the checkpoint's name. It may go to a thread only with `on_end` to call then."""
         self.wait()
-        self._abandoned.clear()
-        name = checkpoints.next_name(folder, contents.summary["iteration"])
-        path: Path = folder / coordinator.gather("a checkpoint's name", name)[0]
+        folder, iteration = self._saver.store.folder, contents.summary["iteration"]
+        name = coordinator.run_on_all(
+            "a checkpoint's name",
+            lambda: "" if coordinator.rank else self._saver.next_name(iteration),
+        )[0]
         if on_end is None or not self._background:
-            self._write(path, contents, coordinator)
-            return path.name
+            self._write(name, contents, coordinator)
+            return name
         held = run_files.hold(contents.run_files, folder) if contents.run_files else {}
-        copy = files.Contents(*self._buffers.copy(list(contents[:3])))._replace(run_files=held)
-        for_thread = coordinator.for_thread()
+        copy = Contents(*self._buffers.copy([contents.summary, contents.parts]))
+        copy, for_thread = copy._replace(run_files=held), coordinator.for_thread()
 
         def work() -> None:
             try:
-                self._write(path, copy, for_thread)
+                self._write(name, copy, for_thread)
             except BaseException as error:
                 self.error = error
             if held:
@@ -58,7 +54,7 @@ class Writer:
 
         self._thread = threading.Thread(target=work, name="stoker-checkpoint")
         self._thread.start()
-        return path.name
+        return name
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -71,16 +67,17 @@ class Writer:
         """Wait for the write or give it up, and free the buffers."""
         self._buffers = _Buffers()
         if abandon and self._thread is not None:
-            self._abandoned.set()
+            self._saver.store.abandoned.set()
             self._thread.join()
             self.error = None
         self.wait()
 
-    def _write(self, path: Path, contents: files.Contents, coordinator: Coordinator) -> None:
-        files.add(path, contents, coordinator, self._abandoned, self._run_files)
-        self.committed.append(path)
+    def _write(self, name: str, contents: Contents, coordinator: Coordinator) -> None:
+        self._saver.add(name, contents, coordinator)
+        self.last_whole = name
+        self.committed.append(self._saver.store.folder / name)
         if coordinator.rank == 0:
-            checkpoints.prune(path.parent, self._keep, self._permanent)
+            self._saver.prune()
 
 
 class _Buffers:

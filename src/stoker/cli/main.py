@@ -13,7 +13,7 @@ from stoker.messages import printable
 from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
 
-_RUN = "a run's folder, or a log file"
+_RUN = "a run's folder or URL, or a log file"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(report(given.runs, given.output, given.title, given.x, keys, goals), flush=True)
     except BrokenPipeError:  # As after `| head`. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ModuleNotFoundError) as error:
         print(f"stoker: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -14,7 +14,12 @@ from stoker.plotting.curves import panels, x_axis
 from stoker.plotting.goals import Goals
 from stoker.plotting.page import document
 from stoker.reporting.keys import Keys
+from stoker.storage.config import without_passwords
 from stoker.storage.folder import RunFolder
+from stoker.storage.remote import Remote
+from stoker.storage.urls import path_or_url
+
+_MEDIA = (".media", DATA_INDEX, ".png", ".txt", ".npy")
 
 
 def report(
@@ -23,17 +28,21 @@ def report(
     format, formats = figure.format_of(output), (*document.FORMATS, *figure.FORMATS)
     if format not in formats or os.path.isdir(output):
         raise ValueError(f"-o is {output!r}, not a file that ends in one of {', '.join(formats)}.")
-    runs = open_runs(paths)
-    logs, media_logs = [run.log for run in runs], [_media_logs(run.file.parent) for run in runs]
-    media = [e.metadata["key"] for of_run in media_logs for each in of_run for e in each.entries()]
-    check_keys(keys, goals, [*(key for log in logs for key in log.keys), *media])
-    if format in document.FORMATS:
-        title = ", ".join(log.name for log in logs) if title is None else title
-        content = document.render_page(logs, media_logs, title, x, keys, goals)
-    else:
-        content = _figure(logs, format, title, x, keys)
-
-    target = Path(output).expanduser().resolve()
+    target = path_or_url(output)
+    with open_runs(paths, also=lambda name: name.endswith(_MEDIA)) as runs:
+        logs = [run.log for run in runs]
+        media_logs = [_media_logs(run.file.path.parent) for run in runs]
+        media = [e.metadata["key"] for of_run in media_logs for m in of_run for e in m.entries()]
+        check_keys(keys, goals, [*(key for log in logs for key in log.keys), *media])
+        if format in document.FORMATS:
+            title = ", ".join(log.name for log in logs) if title is None else title
+            content = document.render_page(logs, media_logs, title, x, keys, goals)
+        else:
+            content = _figure(logs, format, title, x, keys)
+    if isinstance(target, str):
+        Remote(target).write("", content)
+        return f"Wrote {without_passwords(output)}"
+    target = target.resolve()
     if target.parent.is_file():
         raise ValueError(f"-o is {output!r}, but {target.parent} is a file, not a folder.")
     folder = RunFolder(target.parent)

@@ -1,27 +1,39 @@
 """Opens the runs that a command names."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker.log.reader import find_log, read_log
+from stoker.log.reader import find_log, is_log_or_record, rows_of
 from stoker.messages import suggestion
 from stoker.plotting.columns import Columns
 from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
+from stoker.storage.opening import Opened, opened
 
 
 class LoadedRun(NamedTuple):
-    file: Path
+    file: Opened
     log: Columns
     texts: dict[str, str]  # The strings in the last row.
 
 
-def open_runs(paths: Sequence[str]) -> list[LoadedRun]:
-    files = {os.path.abspath(file): file for file in map(find_log, paths)}
-    names = _names([Path(path) for path in files])
-    return [_opened(file, name) for file, name in zip(files.values(), names, strict=True)]
+@contextmanager
+def open_runs(
+    paths: Sequence[str], also: Callable[[str], bool] = lambda name: False
+) -> Iterator[list[LoadedRun]]:
+    """Of a run at a URL, the logs are fetched, and the files that `also` picks."""
+    with ExitStack() as stack:
+        files = {}
+        for path in paths:
+            place = stack.enter_context(opened(path))
+            place.fetch(lambda name: is_log_or_record(name) or also(name))
+            file = find_log(place)
+            files[file.shown if file.remote else os.path.abspath(file.path)] = file
+        names = _names([Path(path) for path in files])
+        yield [_loaded(file, name) for file, name in zip(files.values(), names, strict=True)]
 
 
 def check_keys(keys: Keys, goals: Goals, known: Iterable[str]) -> None:
@@ -32,8 +44,8 @@ def check_keys(keys: Keys, goals: Goals, known: Iterable[str]) -> None:
         )
 
 
-def _opened(file: Path, name: str) -> LoadedRun:
-    rows = read_log(file)
+def _loaded(file: Opened, name: str) -> LoadedRun:
+    rows = rows_of(file)
     texts = {key: v for row in rows[-1:] for key, v in row.items() if isinstance(v, str)}
     return LoadedRun(file, Columns(rows, name), texts)
 

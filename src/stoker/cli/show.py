@@ -1,8 +1,6 @@
 """`stoker show`: a run's status, values and checkpoints. It only reads, and takes no lock."""
 
 import time
-from pathlib import Path
-from typing import Any
 
 from tqdm.utils import disp_len
 
@@ -12,8 +10,10 @@ from stoker.plotting.curves import panels, x_axis
 from stoker.plotting.goals import Goals
 from stoker.plotting.progress import duration_text, progress_text
 from stoker.reporting.keys import Keys
-from stoker.storage.checkpoints import FOLDER, stored_in
-from stoker.storage.manifest import MANIFEST, Damaged, check, read_manifest
+from stoker.storage.checkpoints import FOLDER, Checkpoints
+from stoker.storage.config import without_passwords
+from stoker.storage.manifest import RUN_FILES, Damaged, Manifest, part_of
+from stoker.storage.opening import Opened, opened
 
 _MAX_LISTED, _MAX_BYTES_CHECKED = 10, 1 << 28
 _FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it stopped early."}
@@ -21,17 +21,18 @@ _FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it st
 
 def show(path: str, x: str | None, keys: Keys, goals: Goals) -> str:
     try:
-        [run] = open_runs([path])
+        with open_runs([path]) as [run]:
+            iterations = run.log.keys.get("iteration")
+            status, saved = _checkpoints(run.file.parent(), iterations[1][-1] if iterations else 0)
+            age = _age(run.file.path.stat().st_mtime)
+            heading = f"{run.file.shown}: {progress_text(run.log)}, written {age}"
+            values = _values(run, x, keys, goals)
     except FileNotFoundError:
-        status, saved = _checkpoints(Path(path).expanduser(), 0)
+        with opened(path) as place:
+            status, saved = _checkpoints(place, 0)
         if not saved:
             raise
-        heading, values = f"{path}: no log", []
-    else:
-        iterations = run.log.keys.get("iteration")
-        status, saved = _checkpoints(run.file.parent, iterations[1][-1] if iterations else 0)
-        heading = f"{run.file}: {progress_text(run.log)}, written {_age(run.file)}"
-        values = _values(run, x, keys, goals)
+        heading, values = f"{without_passwords(path)}: no log", []
     parts = [
         [printable(heading), *filter(None, [status])],
         _table(["key", "last", "best"], values),
@@ -52,16 +53,19 @@ def _values(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[lis
     return numbers + [line for line in texts if line[0] in keys]
 
 
-def _checkpoints(run: Path, logged_iteration: float) -> tuple[str, list[list[str]]]:
+def _checkpoints(run: Opened, logged_iteration: float) -> tuple[str, list[list[str]]]:
     """A sentence on whether the run has finished, and table lines for its newest checkpoints."""
-    lines, status, stored = [], "", stored_in(run / FOLDER)
-    for _, iteration, path in stored[:_MAX_LISTED]:
-        name = f"{FOLDER}/{path.name}"
+    store = run.child(FOLDER).as_checkpoints()
+    lines, status, stored = [], "", store.stored()
+    for each in stored[:_MAX_LISTED]:
+        name, iteration = f"{FOLDER}/{each.name}", each.iteration
         try:
-            manifest, size = _checked_manifest(path)
-            age = _age(path / MANIFEST)
+            manifest, size = _checked_manifest(
+                store, each.name, 0 if run.remote else _MAX_BYTES_CHECKED
+            )
+            age = _age(store.saved_at(each.name))
         except (Damaged, OSError, RuntimeError) as error:
-            if path.exists():  # Or else a live run has just replaced it.
+            if each in store.stored():  # Or else a live run has just replaced it.
                 problem = f"damaged: {error}" if isinstance(error, Damaged) else str(error)
                 lines.append([name, "", str(iteration), "", problem])
             continue
@@ -76,19 +80,20 @@ def _checkpoints(run: Path, logged_iteration: float) -> tuple[str, list[list[str
     return status, lines
 
 
-def _checked_manifest(path: Path) -> tuple[dict[str, Any], int]:
+def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[Manifest, int]:
     """The manifest and total size. A large checkpoint is checked by its files' sizes alone."""
-    manifest = read_manifest(path)
-    sizes = {path / name: entry["bytes"] for name, entry in manifest["files"].items()}
-    total = sum(sizes.values())
-    fits = all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
-    if total <= _MAX_BYTES_CHECKED or not fits:
-        check(path)
+    manifest = store.manifest(name)
+    files = {f: e for f, e in manifest["files"].items() if part_of(manifest, f) != RUN_FILES}
+    total, sizes = sum(entry["bytes"] for entry in files.values()), store.sizes(name, files)
+    if total > most_bytes:
+        files = {file: entry for file, entry in files.items() if sizes.get(file) != entry["bytes"]}
+    for problem in store.damages(name, files).values():
+        raise Damaged(problem)
     return manifest, total
 
 
-def _age(file: Path) -> str:
-    return f"{duration_text(max(time.time() - file.stat().st_mtime, 0))} ago"
+def _age(written: float) -> str:
+    return f"{duration_text(max(time.time() - written, 0))} ago"
 
 
 def _size_text(size: int) -> str:

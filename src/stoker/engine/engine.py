@@ -20,6 +20,7 @@ from stoker.engine.limits import load_position, plan_run, save_position
 from stoker.engine.live_arguments import LiveState
 from stoker.engine.loop import Loop, Pausable
 from stoker.engine.loop_state import LoopState
+from stoker.engine.mirroring import accept, mirroring
 from stoker.engine.ranks import Ranks
 from stoker.engine.short_run import shorten
 from stoker.engine.state import State, Unstarted
@@ -28,7 +29,7 @@ from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.reporting.reports import Reports, reporting_to
 from stoker.reporting.routes import Listener, Source
-from stoker.storage import checkpoints
+from stoker.storage import checkpoints, disk
 from stoker.storage.config import plain_config
 from stoker.storage.folder import Name, RunFolder
 from stoker.storage.record import RunRecord, Start, read_record, recording
@@ -53,9 +54,9 @@ class _RequestFlag:
 class Engine:
     """Calls a step on each batch, fires events, and averages what is reported.
 
-    The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files.
-    `config` holds the run's settings, which are recorded there. In a process group, all ranks run
-    it together, unless it is to run `alone`.
+    The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files,
+    or a URL such as `s3://bucket/run`. `config` holds the run's settings, which are recorded there.
+    In a process group, all ranks run it together, unless it is to run `alone`.
 
     >>> engine = Engine(lambda batch: {"double": 2 * batch})
     >>> engine.run([1, 2, 3], max_epochs=2).metrics
@@ -79,7 +80,8 @@ class Engine:
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
         self.files, self._plan = RunFolder(out), current_plan()
         if self._plan is not None and self.out is not None:
-            self.files = RunFolder(self._plan.redirect(self.files.root))
+            place = Path(self.files.location) if self.files.mirror else self.files.root
+            self.files = RunFolder(self._plan.redirect(place))
         self.state_dict_user_keys: list[str] = []
         """Append the names of your own attributes of the state, to have them saved."""
 
@@ -122,7 +124,7 @@ class Engine:
         with self.ranks.joined(self.loop.step, self.extensions):
             self.files.is_writer = rank() == 0 or self.ranks.coordinator.size == 1
             try:
-                with self.loop.hook.enclose(self):
+                with self._mirroring(), self.loop.hook.enclose(self):
                     if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
                         with (
                             self._recording(),
@@ -263,7 +265,7 @@ class Engine:
 
     @property
     def out(self) -> Path | None:
-        """The run's folder. It is created when a run starts."""
+        """The run's folder, which is created when a run starts. For a URL, a temporary one."""
         return self.files.out
 
     @property
@@ -307,7 +309,12 @@ class Engine:
             self._begin_record(start)
             self.files.start(start == "fresh")
             loop.reset(start == "fresh")
-            if not loop.hook.restore(self, data):
+            goes_on = loop.hook.restore(self, data)
+            if self.files.mirror is not None:
+                is_own = self.files.is_claimed() or self._keeps_record()
+                has_finished = self.run_record.status != "running"
+                accept(self.files.mirror, self.ranks.coordinator, is_own, goes_on, has_finished)
+            if not goes_on:
                 return None
             if (self.files.earlier_record or {}).get("id") == self.run_record.id:
                 self.files.earlier_record = None
@@ -333,7 +340,12 @@ class Engine:
         if self.out is None or not self.files.is_writer or is_inside_run():
             return False
         is_own_folder = self.files.is_claimed() or self._config is not None
-        return is_own_folder or not self.files.path(checkpoints.FOLDER).exists()
+        return is_own_folder or not disk.exists(self.files.path(checkpoints.FOLDER))
+
+    def _mirroring(self) -> AbstractContextManager[None]:
+        if self.files.mirror is None:
+            return nullcontext()
+        return mirroring(self.files.mirror, self.ranks.coordinator, self._generator is not None)
 
     def _recording(self) -> AbstractContextManager[None]:
         return recording(self.files, self.run_record) if self._keeps_record() else nullcontext()

@@ -82,6 +82,8 @@ class Extension:
         # A subclass's own code is not covered by what its base has declared.
         cls.modifies_objects = vars(cls).get("modifies_objects", True)
         cls.reports_any_key = vars(cls).get("reports_any_key", True)
+        if "checkpoint_state" not in vars(cls) and "state_dict" in vars(cls):
+            cls.checkpoint_state = Extension.checkpoint_state  # type: ignore[method-assign]
         if "__call__" in vars(cls):
             cls.runs_on_resume = vars(cls).get("runs_on_resume", True)
 
@@ -98,6 +100,10 @@ class Extension:
     def state_dict(self) -> dict[str, Any]:
         """Its progress, not its settings, as tensors, numbers, strings, lists and dicts."""
         return {}
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """What a checkpoint saves, if there is a cheaper way to it than `state_dict`."""
+        return self.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the progress that `state_dict` gave."""

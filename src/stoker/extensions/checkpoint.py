@@ -13,7 +13,8 @@ from stoker.checkpointing.verifying import VerifyingManager
 from stoker.engine import Engine, Extension, Trigger, checked_trigger, required_trigger
 from stoker.events import Priority
 from stoker.messages import describe
-from stoker.storage.folder import local_path
+from stoker.storage.remote import check_back_end
+from stoker.storage.urls import path_or_url
 from stoker.verification import current_plan
 
 
@@ -105,6 +106,7 @@ def _source(start_from: Any) -> str | Path | None:
         raise TypeError(
             f"start_from= is {describe(start_from)}, not the folder of a run or of a checkpoint."
         )
-    if start_from is None or (isinstance(start_from, str) and "://" in start_from):
-        return start_from
-    return local_path(start_from).absolute()
+    source = None if start_from is None else path_or_url(start_from)
+    if isinstance(source, str):
+        check_back_end(source)
+    return source.absolute() if isinstance(source, Path) else source

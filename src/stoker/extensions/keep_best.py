@@ -1,5 +1,6 @@
 """Keeps the weights of the best moment of a run."""
 
+import functools
 import os
 
 import torch
@@ -7,6 +8,7 @@ from torch.nn import Module
 
 from stoker.arguments import check_model
 from stoker.checkpointing.modules import bare_state
+from stoker.checkpointing.tensors import save
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine, Trigger
 from stoker.events import Events
@@ -58,5 +60,4 @@ class KeepBest(Monitor):
                 if isinstance(whole, torch.Tensor) and is_writer:
                     state[name] = whole.cpu()
             if is_writer:
-                with engine.files.write(self._filename) as file:
-                    torch.save(state, file)
+                engine.files.write_with(self._filename, functools.partial(save, state))

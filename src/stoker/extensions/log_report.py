@@ -18,6 +18,7 @@ from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.reporting.window import Window
 from stoker.storage.record import RunRecord
+from stoker.storage.tables import Table
 
 
 class LogEvents(EventEnum):
@@ -99,8 +100,20 @@ class LogReport(Extension):
     def state_dict(self) -> dict[str, Any]:
         """The rows and the open window. The file and those of sinks are complete on return."""
         self._flush_file()
+        return self._state([dict(row) for row in self.log])
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """With the rows in segments, which a checkpoint writes once. So the file may lag."""
+        rows = self._table.snapshot(self.log, None if self._file is None else self._file.name)
+        if rows is None:
+            return self.state_dict()
+        if self._file is not None:
+            self._file.flush_if_cheap()
+        return self._state(rows) | {"segments": list(rows.ends)}
+
+    def _state(self, rows: object) -> dict[str, Any]:
         return {
-            "log": [dict(row) for row in self.log],
+            "log": rows,
             "elapsed_time": self._elapsed_time(),
             **self._snapshot(),
             "before_end": self._before_end,
@@ -110,6 +123,7 @@ class LogReport(Extension):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sinks.load_state_dict(state.get("sinks", {}))
         self.log = [dict(row) for row in state["log"]]
+        self._table.restore(self.log, state.get("segments", ()))
         self._restore(state)
         self._before_end = state["before_end"]
         self._elapsed = state["elapsed_time"]
@@ -118,7 +132,7 @@ class LogReport(Extension):
         self._record, self._is_open = None, False
 
     def _reset(self) -> None:
-        self.log = []
+        self.log, self._table = [], Table()
         self._window.clear()
         self._sinks.reset()
         self._logged_until = 0
@@ -222,7 +236,7 @@ class LogReport(Extension):
             return  # COMPLETED follows, and its handlers may report more.
         if self._window.has_reports() or engine.state.iteration > self._logged_until:
             self._write_row(engine, is_extra=True)
-        self._sinks.flush()  # Before the last checkpoint, so that a finished run has its plots.
+        self._flush()  # Before the last checkpoint, so that a finished run has all its files.
         if engine.state.iteration and not writer_never_ran(engine):
             self._check_keys(engine, final=True)
             self._sinks.check_keys()

@@ -4,12 +4,17 @@ import os
 import re
 from pathlib import Path, PurePath
 from string import Formatter
+from typing import Any
 
-from stoker.log.budget import TimeBudget
 from stoker.log.rows import Row, encode
 from stoker.messages import describe
+from stoker.storage import disk
+from stoker.storage.blocks import read_block
+from stoker.storage.budget import TimeBudget
 from stoker.storage.folder import RunFolder
+from stoker.storage.retries import retry
 
+_SMALL_BYTES = 2**15
 _NUMBER = r" *[-+]?(?:\d[\d,_]*(?:\.\d+)?(?:e[-+]\d+)?|nan|inf) *"
 
 
@@ -55,7 +60,7 @@ class LogName:
         if self.fixed is not None:
             return [self.fixed]
         names = (path.relative_to(folder).as_posix() for path in folder.glob(self._glob))
-        return [n for n in names if self._pattern.fullmatch(n) and (folder / n).is_file()]
+        return [n for n in names if self._pattern.fullmatch(n) and disk.is_file(folder / n)]
 
 
 class LogFile:
@@ -86,15 +91,17 @@ class LogFile:
         kept = set(names[: len(rows)])
         first_row = (rows or dropped)[:1]
         is_foreign = bool(
-            names and folder.path(names[0]).exists() and not self._begins_with(names[0], *first_row)
+            names
+            and disk.exists(folder.path(names[0]))
+            and not self._begins_with(names[0], *first_row)
         )
-        for name in {*names, *self._name.found_in(folder.root)}:
+        for name in {*names, *retry(lambda: self._name.found_in(folder.root), folder.root)}:
             if not first_row or not self._begins_with(name, *first_row):
                 folder.set_aside(name)
             elif name in kept:
                 folder.keep(name)
             else:
-                folder.path(name).unlink()
+                disk.remove(folder.path(name))
 
         self._current = names[len(rows) - 1] if rows else self._name.fixed
         self._body = bytearray(self._separator.join(map(encode, rows)))
@@ -118,31 +125,42 @@ class LogFile:
         """Put every row on the disk."""
         self._write(sync=True)
 
+    def flush_if_cheap(self) -> None:
+        """At a checkpoint, which has the rows itself. A resume knows the file by its first row."""
+        if self._as_lines or len(self._body) <= _SMALL_BYTES or not self._written:
+            self.flush()
+        elif not self._budget.spent:
+            with self._budget:
+                self.flush()
+
+    @property
+    def name(self) -> str | None:
+        return self._current
+
     def _begins_with(self, name: str, row: Row) -> bool:
         """Whether the file is this run's: no other has the same `elapsed_time` in its first row."""
         expected = (b"" if self._as_lines else b"[\n") + encode(row)
         try:
-            with open(self._folder.path(name), "rb") as file:
-                return file.read(len(expected)) == expected
+            return read_block(self._folder.path(name), 0, len(expected)) == expected
         except FileNotFoundError:
             return False
 
     def _write(self, sync: bool) -> None:
         up_to_date = self._written == len(self._body) and (self._synced or not sync)
-        if self._current is None or up_to_date:
-            return
+        if (name := self._current) is not None and not up_to_date:
+            retry(lambda: self._attempt(name, sync), self._folder.path(name))
+
+    def _attempt(self, name: str, sync: bool) -> None:
         written, self._written = self._written, None  # After a failure, start from the top.
         if self._as_lines and written:
-            with open(self._folder.path(self._current), "ab") as file:
+            with open(self._folder.path(name), "ab") as file:
                 if written < len(self._body):
                     file.write(self._body[written + len(self._separator) :] + b"\n")
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
         else:
-            with self._folder.write(self._current, sync=sync) as file:
-                if self._as_lines:
-                    file.writelines([self._body, b"\n" if self._body else b""])
-                else:
-                    file.writelines([b"[\n", self._body, b"\n]\n"])
+            as_lines: list[Any] = [self._body, b"\n" if self._body else b""]
+            pieces: list[Any] = as_lines if self._as_lines else [b"[\n", self._body, b"\n]\n"]
+            self._folder.write_with(name, lambda file: file.writelines(pieces), sync=sync)
         self._written, self._synced = len(self._body), sync

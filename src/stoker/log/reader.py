@@ -5,13 +5,18 @@ import io
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
 from stoker.messages import describe, suggestion
-from stoker.storage.folder import RECORD, local_path
+from stoker.storage.checkpoints import FOLDER
+from stoker.storage.folder import RECORD
+from stoker.storage.manifest import Damaged
+from stoker.storage.opening import Opened, opened
 from stoker.storage.record import read_record
+from stoker.storage.tables import from_lines, to_lines
 
 _USUAL = ("log", "log.jsonl", "log.json")
 _LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml)?", re.IGNORECASE)
@@ -24,7 +29,7 @@ _COUNTER_KEYS = {"epoch", "iteration", "step", "global_step"}
 
 
 def read_log(path: str | os.PathLike[str]) -> list[Row]:
-    """The rows of a run's folder or of a log file, with non-finite numbers as floats.
+    """The rows of a run's folder or URL, or of a log file, with non-finite numbers as floats.
 
     The run may still be training. The rows are ready for a table::
 
@@ -33,7 +38,45 @@ def read_log(path: str | os.PathLike[str]) -> list[Row]:
     Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is not a log or is
     larger than 1 GiB.
     """
-    file = find_log(path)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"read_log takes the path of a run's folder or log file, not {describe(path)}. For an "
+            "engine, write read_log(trainer.out)."
+        )
+    with opened(path) as place:
+        place.fetch(is_log_or_record)
+        return rows_of(find_log(place))
+
+
+def is_log_or_record(name: str) -> bool:
+    return "/" not in name and bool(_LIKELY.fullmatch(name))
+
+
+def rows_of(log: Opened) -> list[Row]:
+    """With those that the run's newest checkpoint has, and the file does not have yet."""
+    rows = _read(log.path)
+    with suppress(Damaged, OSError, RuntimeError):  # The file's own rows are an answer too.
+        return _with_saved_rows(rows, log)
+    return rows
+
+
+def _with_saved_rows(rows: list[Row], log: Opened) -> list[Row]:
+    record, store = read_record(log.path.parent), log.parent().child(FOLDER).as_checkpoints()
+    for _, _, name in store.stored()[:1] if record else ():
+        manifest = store.manifest(name)
+        saved = manifest.get("logs", {}).get(log.path.name)
+        if not (saved and record and manifest["run"]["id"] == record["id"]):
+            break
+        if sum(saved["ends"][-1:]) + saved["tail"].count("\n") <= len(rows):
+            break
+        if not store.damages(name, {file: manifest["files"][file] for file in saved["files"]}):
+            segments = (store.locate(name, file).read_bytes() for file in saved["files"])
+            content = b"".join([*segments, saved["tail"].encode()])
+            return from_lines(content) if content.startswith(to_lines(rows)) else rows
+    return rows
+
+
+def _read(file: Path) -> list[Row]:
     try:
         return _rows(file)
     except RecursionError:
@@ -46,14 +89,13 @@ def read_log(path: str | os.PathLike[str]) -> list[Row]:
         raise ValueError(f"{file} cannot be read as a log: {error}") from None
 
 
-def find_log(path: str | os.PathLike[str]) -> Path:
-    """The log that a path means: the file itself, or the one in a run's folder."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"read_log takes the path of a run's folder or log file, not {describe(path)}. For an "
-            "engine, write read_log(trainer.out)."
-        )
-    path = local_path(path)
+def find_log(place: Opened) -> Opened:
+    """The log that a place means: the file itself, or the one in a run's folder."""
+    file = _find(place.path)
+    return place if file == place.path else place.child(file.name)
+
+
+def _find(path: Path) -> Path:
     if not path.exists():
         near = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise FileNotFoundError(f"{path} does not exist.{suggestion(str(path), near)}")

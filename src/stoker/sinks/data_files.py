@@ -56,9 +56,11 @@ class DataFiles(FileSink):
         self._files: dict[tuple[str, str], str] = {}  # By kind and key.
         self._tables: dict[str, Path | None] = {}  # By key. None for a key that is left out.
         kept: dict[str, dict[str, Any]] = {}  # The last entry of each file, with totals.
+        self._copies: set[str] = set()
         dropped = set()
         for entry in self._listed():
             if entry["row"] < count:
+                self._copies.add(entry.get("copy", ""))
                 before = kept.get(entry["file"], {"count": 0, "length": 0})
                 length = max(entry.get("length", 0), before["length"])
                 kept[entry["file"]] = entry | {"count": before["count"] + 1, "length": length}
@@ -121,13 +123,18 @@ class DataFiles(FileSink):
         stem, suffix = os.path.splitext(name)
         iteration = row["iteration"] if isinstance(row.get("iteration"), int) else number
         copy = f"{stem}/{iteration:08d}{suffix}"
-        while self._path_of(copy).exists():  # A second row at this iteration.
+        while copy in self._copies or self._is_taken(copy, content):  # As by a second row.
             copy = f"{copy.removesuffix(suffix)}_{number}{suffix}"
+        self._copies.add(copy)
         self._index.add(number, row, key=key, kind=kind, file=name, copy=copy)
         self._path_of(copy).parent.mkdir(parents=True, exist_ok=True)
         # Not through RunFolder.write, which would add each name to every checkpoint.
         self._path_of(copy).write_bytes(content)
         self._write(name, content)
+
+    def _is_taken(self, name: str, content: bytes) -> bool:
+        """The same file is one that a killed run had taken back, but not yet from its bucket."""
+        return (path := self._path_of(name)).exists() and path.read_bytes() != content
 
     def _file_of(self, kind: str, key: str) -> str:
         if (kind, key) not in self._files:

@@ -3,12 +3,13 @@
 import time
 from typing import Any
 
-from stoker.log.budget import TimeBudget
 from stoker.log.rows import Row
 from stoker.log.sink import Run, Sink
 from stoker.media import Media
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys, KeysLike
+from stoker.storage.budget import TimeBudget
+from stoker.storage.retries import retry
 
 _MIN_PAUSE, _MAX_PAUSE, _PAUSE_PER_SECOND = 0.5, 5.0, 50
 _BURST_SECONDS = 4.0
@@ -27,7 +28,7 @@ class FileSink(Sink):
     def __init__(self, name: str, keys: KeysLike) -> None:
         self.output_name, self._keys = name, Keys(keys)
         self.key_patterns = self._keys.patterns or ["*"]
-        self._was_opened, self._next_write = False, 0.0
+        self._was_opened, self._next_write, self._has_failed = False, 0.0, False
 
     def open(self, run: Run, rows: list[Row]) -> None:
         self._log, self._rows = rows, list(rows)
@@ -99,22 +100,28 @@ class FileSink(Sink):
         if not self._was_opened or self._written == len(self._rows):
             return
         began = time.perf_counter()
-        written, self._written = self._written, None
+        # A fault that has lasted once does not hold the run up again.
+        seconds, self._has_failed = 0.0 if self._has_failed else None, True
         try:
-            if not self._owns_files:
-                self._set_aside()
-                self._owns_files = True
-            if written is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                written = self._truncate(len(self._rows) - bool(media))
-            if written < len(self._rows):
-                self._append(written, media)
-            self._written = len(self._rows)
+            retry(lambda: self._attempt(media), self._path, seconds)
+            self._has_failed = False
         finally:
             # The pause grows with the cost of a write. Idle time pays for a short burst of writes.
             now = time.perf_counter()
             pause = min(max(_MIN_PAUSE, _PAUSE_PER_SECOND * (now - began)), _MAX_PAUSE)
             self._next_write = max(min(self._next_write, now), now - _BURST_SECONDS) + pause
+
+    def _attempt(self, media: dict[str, Any]) -> None:
+        written, self._written = self._written, None
+        if not self._owns_files:
+            self._set_aside()
+            self._owns_files = True
+        if written is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            written = self._truncate(len(self._rows) - bool(media))
+        if written < len(self._rows):
+            self._append(written, media)
+        self._written = len(self._rows)
 
 
 class ChartSink(FileSink):
@@ -150,7 +157,7 @@ class ChartSink(FileSink):
     def _redraw(self) -> None:
         if self._is_stale:
             self._is_stale = False
-            if (content := self._render()) is not None:
+            if (content := retry(self._render, self._path)) is not None:
                 with self._folder.write(self.output_name, sync=False) as file:
                     file.write(content)
 

@@ -20,6 +20,7 @@ from stoker.media import Histogram, Image, Text
 from stoker.plotting.columns import NUMBER_TYPES, as_float, is_wanted
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.file_sink import FileSink
+from stoker.storage import disk
 
 _FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.stoker\.(\d+)")
 _PREAMBLE = 2  # Records in a file before its first row: the version, and the start.
@@ -54,7 +55,7 @@ class TensorBoard(FileSink):
 
     def _files(self) -> list[tuple[int, int, Path]]:
         """Each event file's timestamp, first row and path. A row is exactly one record."""
-        paths = self._path.glob("events.*")
+        paths = (self._path / name for name in disk.names_in(self._path))
         named = ((_FILE.fullmatch(path.name), path) for path in paths)
         return sorted((int(match[1]), int(match[2]), path) for match, path in named if match)
 

@@ -1,150 +1,215 @@
-"""A run's `checkpoints` folder: lists them, finds the newest whole one, and deletes old ones."""
+"""A run's `checkpoints` folder: lists, checks, adds and deletes the checkpoints in it."""
 
+import errno
+import os
 import re
-import shutil
+import threading
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stoker.messages import warn
-from stoker.storage.manifest import MANIFEST, Damaged, check, read_manifest
+from stoker.storage import disk, manifest
+from stoker.storage.blocks import NewFile
+from stoker.storage.manifest import MANIFEST, Damaged, Entry, Manifest
+from stoker.storage.retries import retry
+from stoker.storage.workers import for_each
 
 FOLDER = "checkpoints"
-OBJECTS = "objects.pt"
+MARKER = ".stoker"
+SHARED = "shared"
+"""Where a bucket keeps the files of all its checkpoints, since it has no links."""
 
 _NAME = re.compile(r"(\d+)-iteration-(\d+)")
-PARTIAL, _DISCARDED = ".partial", ".discarded"
+_LEFT_BY_FORMAT_1 = (".partial", ".discarded-")
 
 
 class Stored(NamedTuple):
-    """A checkpoint's folder. Its name is only ever given to a complete one."""
-
     serial: int
     iteration: int
-    path: Path
+    name: str
 
 
-class Found(NamedTuple):
-    path: Path
-    manifest: dict[str, Any]
-    damaged: list[Path]  # The newer ones that were passed over.
+def stored_as(name: str) -> Stored | None:
+    match = _NAME.fullmatch(name)
+    return Stored(int(match[1]), int(match[2]), name) if match else None
 
 
-def stored_in(folder: Path) -> list[Stored]:
-    """Newest first. Anything else in the folder is the user's, and is left alone."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*-iteration-*"))
-    return sorted((Stored(int(m[1]), int(m[2]), path) for m, path in matches if m), reverse=True)
+class Checkpoints:
+    """On a file system. Checkpoints are known by their names, and `shown` is for messages."""
 
+    syncs = True
 
-def newest_whole(folder: Path) -> Found | None:
-    """The newest undamaged checkpoint. None if there is none at all, and an error if all are."""
-    damages: dict[Path, Damaged] = {}
-    for stored in stored_in(folder):
-        try:
-            manifest = check(stored.path)
-        except Damaged as damage:
-            if not stored.path.exists():  # A live run has just replaced it.
-                return newest_whole(folder)
-            damages[stored.path] = damage
-            continue
-        for path, problem in damages.items():
-            warn(f"the checkpoint {path} is damaged: {problem}. Using {stored.path.name}.")
-        return Found(stored.path, manifest, list(damages))
-    if damages:
-        problems = "; ".join(f"in {path.name}, {problem}" for path, problem in damages.items())
-        raise RuntimeError(
-            f"every checkpoint in {folder} is damaged: {problems}. Restore one from a copy, or "
-            "move that folder away to start from zero."
+    def __init__(self, folder: Path, shown: str | None = None) -> None:
+        self.folder, self.shown = folder, str(folder) if shown is None else shown
+        self.abandoned = threading.Event()
+        """Set it to have a save in another thread give up."""
+        self._checked: dict[str, disk.Signature] = {}  # Of files that were whole, by their names.
+        self._passed_over: set[str] = set()
+
+    def stored(self) -> list[Stored]:
+        """Newest first. Anything else in the folder is unfinished or the user's."""
+        # Format 1 was renamed into place whole, so there a missing manifest is damage.
+        names = (
+            name
+            for name, files in self._contents().items()
+            if MANIFEST in files
+            or (MARKER not in files and {"objects.pt", "rank-0.pt"} <= {*files})
         )
-    return None
+        found = (stored_as(name) for name in names if name not in self._passed_over)
+        return sorted(filter(None, found), reverse=True)
 
-
-def open_any(folder: Path, asker: str, shown: str) -> Found:
-    """The checkpoint in this folder, or the newest whole one if it is a run's folder."""
-    if (folder / MANIFEST).exists() and (folder / OBJECTS).exists():
+    def manifest(self, name: str) -> Manifest:
         try:
-            return Found(folder, check(folder), [])
-        except Damaged as damage:
-            raise RuntimeError(f"the checkpoint {shown} is damaged: {damage}.") from None
-    found = newest_whole(folder / FOLDER) or newest_whole(folder)
-    if found is None:
-        raise FileNotFoundError(
-            f"{shown} {'has no checkpoint' if folder.exists() else 'does not exist'}. Give {asker} "
-            "the folder that was given as Engine(step, out=...), with a Checkpoint attached."
-        )
-    return found
+            content = self._read_manifest(name)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise Damaged(f"{MANIFEST} is missing") from None
+        return manifest.parse(content, f"{self.shown}/{name}")
 
+    def saved_at(self, name: str) -> float:
+        return (self.folder / name / MANIFEST).stat().st_mtime
 
-def rename_damaged(damaged: list[Path]) -> None:
-    """Rename damaged checkpoints, so that the user can look at them and `keep` ignores them."""
-    for path in damaged:
-        target = path.with_name(f"damaged-{path.name}")
-        while target.exists():
+    def sizes(self, name: str, files: Collection[str]) -> dict[str, int]:
+        """Of those of these files that are there."""
+        found = {file: disk.status(self.locate(name, file)) for file in files}
+        return {file: each.st_size for file, each in found.items() if each}
+
+    def locate(self, name: str, file: str) -> Path:
+        """A copy of a bucket has a checkpoint's files beside it."""
+        own, shared = self.folder / name / file, self.folder / SHARED / file
+        return own if disk.exists(own) or not disk.exists(shared) else shared
+
+    def fetch(self, name: str, files: Mapping[str, Entry]) -> None:
+        """Make sure that `locate` finds these files, if the checkpoint has them."""
+
+    def damages(self, name: str, files: Mapping[str, Entry]) -> dict[str, str]:
+        """What is wrong with each of these files that is not whole."""
+        self.fetch(name, files)
+        found: dict[str, str] = {}
+
+        def check(file: str) -> None:
+            try:
+                self._check(self.locate(name, file), files[file])
+            except Damaged as damage:
+                found[file] = str(damage)
+
+        for_each(files, check)
+        return {file: found[file] for file in files if file in found}
+
+    def repaired(self, name: str, file: str) -> None:
+        """A file in the checkpoint's own folder has been written anew."""
+
+    def pass_over(self, name: str) -> None:
+        """Rename a damaged checkpoint, so that the user can look at it and `keep` ignores it."""
+        target = self.folder / f"damaged-{name}"
+        while disk.exists(target):
             target = target.with_name(f"damaged-{target.name}")
-        path.rename(target)
+        try:
+            disk.move(self.folder / name, target)
+        except OSError:  # A mounted bucket renames no folder.
+            self._passed_over.add(name)
 
+    def last_serial(self) -> int:
+        """Unfinished ones count, since NFS may remember what a name led to."""
+        return max((s.serial for s in map(stored_as, self._contents()) if s), default=0)
 
-def rank_file(rank: int) -> str:
-    return f"rank-{rank}.pt"
+    def clear_up(self) -> None:
+        """Delete what a killed run was writing or deleting."""
+        for name, files in self._contents().items():
+            if not files or (MARKER in files and MANIFEST not in files):
+                self._remove(name)
+        for name in disk.names_in(self.folder):
+            if name.startswith(_LEFT_BY_FORMAT_1):
+                disk.remove(self.folder / name)
 
+    def begin(self, name: str) -> None:
+        """On rank 0, before any rank adds a file."""
+        disk.make_folder(self.folder / name)
+        self._mark(name)
 
-def next_name(folder: Path, iteration: int) -> str:
-    serial = max((stored.serial for stored in stored_in(folder)), default=0) + 1
-    return f"{serial:06}-iteration-{iteration}"
+    def enter(self, name: str) -> None:
+        """On each rank, before it adds its files."""
+        if not disk.appears(marker := self.folder / name / MARKER):
+            raise FileNotFoundError(errno.ENOENT, "this rank cannot see rank 0's file", str(marker))
 
+    def reuse(self, earlier: str, name: str, file: str, entry: Entry) -> bool:
+        """Give a checkpoint a file of an earlier one. False if it is damaged, or links fail."""
+        try:
+            self._check(source := self.locate(earlier, file), entry, trusts_signature=True)
+            os.link(source, self.folder / name / file)
+        except (Damaged, OSError):
+            return False
+        return True
 
-def prune(folder: Path, keep: int | None, permanent: set[str]) -> None:
-    """Keep the newest of each of the last `keep` iterations that have one.
+    def add(self, name: str, new: Collection[NewFile], reused: Collection[str]) -> None:
+        for_each(new, lambda file: self._write(name, file))
 
-    One that is marked to stay gives way only to a later such one of its iteration. `permanent`
-    remembers their names from call to call.
+    def commit(self, name: str, content: Manifest) -> None:
+        """On rank 0, once all ranks have added their files."""
+        folder = self.folder / name
+        for file in content["files"].keys() - disk.names_in(folder):
+            if not disk.appears(folder / file):
+                raise FileNotFoundError(errno.ENOENT, "rank 0 cannot see", str(folder / file))
 
-    If the handlers of the run's end have changed the objects, as by loading the best weights, the
-    checkpoint from before them stays too. A longer run goes on from that one.
-    """
+        def attempt() -> None:
+            # A new marker gives a second `fsync` of the folder something to write.
+            self._mark(name)
+            disk.sync_folder(folder)
+            disk.replace(folder / MANIFEST, lambda file: file.write(manifest.encode(content)))
+            for each in (folder, self.folder, self.folder.parent):
+                disk.sync_folder(each)
 
-    def stays(path: Path) -> bool:
-        with suppress(Damaged):
-            if path.name not in permanent and read_manifest(path).get("permanent"):
-                permanent.add(path.name)
-        return path.name in permanent
+        retry(attempt, folder / MANIFEST)
 
-    kept: dict[int, Path] = {}
-    for stored in stored_in(folder):
-        later = kept.get(stored.iteration)
-        if later is None and (keep is None or len(kept) < keep or stays(stored.path)):
-            kept[stored.iteration] = stored.path
-        elif later is None or not (
-            _precedes_ending(stored.path, later) or (stays(stored.path) and not stays(later))
+    def leave(self, name: str, content: Manifest) -> None:
+        """On each rank, after the commit."""
+        self._checked = {f: self._checked[f] for f in content["files"] if f in self._checked}
+
+    def discard(self, name: str) -> None:
+        """On rank 0, after a save has failed."""
+        with suppress(OSError):
+            self._remove(name)
+
+    def delete(self, name: str, content: Manifest | None) -> None:
+        """One without a whole manifest goes only if it is marked as Stoker's."""
+        if content is not None and content["format"] == 1:
+            self._mark(name)
+        if disk.exists(self.folder / name / MARKER):
+            self._remove(name)
+
+    def _contents(self) -> dict[str, Collection[str]]:
+        """The files in each folder that has the name of a checkpoint."""
+        paths = (self.folder / name for name in disk.names_in(self.folder) if stored_as(name))
+        return {path.name: disk.names_in(path) for path in paths if disk.is_folder(path)}
+
+    def _read_manifest(self, name: str) -> bytes:
+        return disk.read(self.folder / name / MANIFEST)
+
+    def _mark(self, name: str) -> None:
+        retry((marker := self.folder / name / MARKER).touch, marker)
+
+    def _write(self, name: str, file: NewFile) -> None:
+        if self.abandoned.is_set():
+            raise InterruptedError("the write was abandoned")
+        file.write(self.folder / name, self.syncs)
+        if found := disk.status(self.folder / name / file.name):
+            self._checked[file.name] = disk.signature(found)
+
+    def _check(self, path: Path, entry: Entry, trusts_signature: bool = False) -> None:
+        found = disk.status(path)
+        if not (
+            trusts_signature and found and self._checked.get(path.name) == disk.signature(found)
         ):
-            # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
-            discarded = stored.path.rename(folder / f"{_DISCARDED}-{stored.path.name}")
-            shutil.rmtree(discarded, ignore_errors=True)  # NFS keeps a file that is being read.
+            manifest.check_file(path, entry)
+        if found:
+            self._checked[path.name] = disk.signature(found)
 
-
-def before_ending(found: Found) -> Found:
-    """The checkpoint from before COMPLETED's handlers, if kept. A longer run starts there."""
-    iteration = found.manifest["iteration"]
-    for stored in stored_in(found.path.parent):
-        if stored.iteration == iteration and _precedes_ending(stored.path, found.path):
-            with suppress(Damaged):
-                return Found(stored.path, check(stored.path), found.damaged)
-    return found
-
-
-def _precedes_ending(earlier: Path, later: Path) -> bool:
-    try:
-        before, after = read_manifest(earlier), read_manifest(later)
-    except Damaged:
-        return False
-    shared = [name for name in after["files"] if name == OBJECTS or name.endswith(".distcp")]
-    differs = any(before["files"].get(name) != after["files"][name] for name in shared)
-    return differs and before["status"] == "running" != after["status"]
-
-
-def clear_up(folder: Path) -> None:
-    """Delete what a killed run was writing or deleting."""
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder / PARTIAL)
-    for path in folder.glob(f"{_DISCARDED}-*"):
-        shutil.rmtree(path, ignore_errors=True)
+    def _remove(self, name: str) -> None:
+        """The manifest first and the marker last, so that a kill leaves it unfinished."""
+        folder = self.folder / name
+        if folder.is_symlink():  # The user has moved it elsewhere.
+            disk.remove(folder)
+            return
+        for file in sorted(disk.names_in(folder), key=lambda f: (f != MANIFEST, f == MARKER)):
+            disk.remove(folder / file)
+        disk.remove(folder)

@@ -3,28 +3,32 @@
 import itertools
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from stoker.messages import describe
+from stoker.storage import disk, patches
+from stoker.storage.mirror import EARLIER, Mirror
+from stoker.storage.scratch import mirror_of
+from stoker.storage.tables import Table
+from stoker.storage.urls import path_or_url
 
 Name = str | os.PathLike[str]
 
 RECORD = "run.json"
 
+_IN_MEMORY_BYTES = 2**26
 
-def local_path(name: Name) -> Path:
-    """A path that the user gave, with `~` expanded. A URL is refused."""
-    text = os.fspath(name)
-    if "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", text):  # `Path` drops a slash.
-        raise ValueError(
-            f"{text!r} is a URL, but Stoker keeps runs only in local folders. Name a folder, and "
-            "mount or sync it. For a folder of that very name, put ./ in front and use one slash."
-        )
-    return Path(text).expanduser()
+
+class _Draft(tempfile.SpooledTemporaryFile[bytes]):
+    """What a block of the user's writes. It stays open, also if a wrapper around it is closed."""
+
+    def close(self) -> None:
+        pass
 
 
 class RunFolder:
@@ -32,16 +36,26 @@ class RunFolder:
 
     def __init__(self, out: Name | None) -> None:
         if not isinstance(out, str | os.PathLike | None):
-            raise TypeError(f"out= is {describe(out)}, not the path of a folder.")
-        self.out = None if out is None else local_path(out)
+            raise TypeError(f"out= is {describe(out)}, not the path of a folder, or a URL.")
+        given = None if out is None else path_or_url(out)
+        self.mirror: Mirror | None = None
+        """Set if the run is at a URL. `out` is then a temporary folder."""
+        if isinstance(given, str):
+            self.mirror = mirror_of(given)
+            given = self.mirror.root
+        self.out = given
+        self.location = str(given) if self.mirror is None else self.mirror.shown
+        """The folder or the URL, as messages name it."""
         # Fixed now, so that a later change of directory does not split the run.
         self._root = None if self.out is None else Path(os.path.abspath(self.out))
-        if self._root is not None and self._root.is_file():
+        if self._root is not None and disk.is_file(self._root):
             raise NotADirectoryError(f"out= is {str(out)!r}, which is a file. Name a folder.")
         self.is_writer = True
         """False on all ranks but the first, where `write` and `set_aside` touch no file."""
         self._claims: dict[Path, object] = {}
         self._ours: set[Path] = set()
+        self._names: list[str] = []  # The same in order, so that a checkpoint adds only new ones.
+        self._table = Table()
         self._earlier: Path | None = None
         self._found: list[str] = []  # What the folder held when this run started.
         self._kept: dict[Path, bool] | None = None  # After a resume: see `restore`.
@@ -75,18 +89,21 @@ class RunFolder:
         path = Path(os.path.normpath(self.root / name))
         if self.root not in path.parents:
             raise ValueError(
-                f"{os.fspath(name)!r} is not a file inside the run's folder, {self.out}. Give a "
-                "name relative to it."
+                f"{os.fspath(name)!r} is not a file inside the run's folder, {self.location}. "
+                "Give a name relative to it."
             )
         return path
 
     def keep(self, name: Name) -> None:
         """Declare that a file that is there belongs to this run, as after loading saved state."""
-        self._ours.add(self.path(name))
+        if (path := self.path(name)) not in self._ours:
+            self._ours.add(path)
+            self._names.append(self._name(path))
 
     def disown(self, name: Name) -> None:
         """Declare that the file there is not this run's, so that `write` sets it aside."""
-        self._ours.discard(path := self.path(name))
+        if (path := self.path(name)) in self._ours:
+            self._own([each for each in self._names if each != self._name(path)])
         if self._kept is not None:
             self._kept[path] = False
 
@@ -96,24 +113,22 @@ class RunFolder:
         After a resume, a claimed one that this run wrote after the checkpoint is deleted.
         """
         path = self.path(name)
-        if path in self._ours or not self.is_writer or not os.path.lexists(path):
+        if path in self._ours or not self.is_writer or not disk.exists(path):
             return
-        if path.is_dir():
+        if disk.is_folder(path):
             raise IsADirectoryError(f"{path} is a folder, so no file can take that name.")
         if self._is_stale(path) and path in (self._kept or ()):
-            path.unlink()
+            disk.remove(path)
             return
         if path.parent == self.root and path.name in self._found:
             self._found.remove(path.name)
         if self._earlier is None:
-            numbered = (self.path(f"earlier/{number}") for number in itertools.count(1))
-            self._earlier = next(folder for folder in numbered if not folder.exists())
-        target = self._earlier / path.relative_to(self.root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+            numbered = (self.path(f"{EARLIER}/{number}") for number in itertools.count(1))
+            self._earlier = next(folder for folder in numbered if not disk.exists(folder))
+        disk.move(path, self._earlier / path.relative_to(self.root))
         if self.earlier_record is not None:
-            record, self.earlier_record = self.earlier_record, None
-            (self._earlier / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
+            text, self.earlier_record = json.dumps(self.earlier_record, indent=1), None
+            disk.replace(self._earlier / RECORD, lambda file: file.write(text.encode()), sync=False)
 
     @contextmanager
     def write(self, name: Name, *, sync: bool = True) -> Iterator[BinaryIO]:
@@ -126,32 +141,39 @@ class RunFolder:
             with open(os.devnull, "wb") as nowhere:
                 yield nowhere
             return
-        if path not in self._ours:
-            if not self._is_stale(path):
-                self.set_aside(name)
-            self._ours.add(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A fixed name, so that the next write clears up after one that was killed.
-        partial = path.with_name(f".{path.name}.partial")
+
+        def copy(file: BinaryIO) -> None:
+            draft.seek(0)
+            shutil.copyfileobj(draft, file)
+
+        disk.make_folder(path.parent)
+        # The block cannot be run again after a fault, but its draft can be copied again.
+        draft = _Draft(_IN_MEMORY_BYTES, dir=str(path.parent))
         try:
-            with open(partial, "wb") as file:
-                yield file
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.replace(partial, path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
+            yield cast(BinaryIO, draft)
+            self.write_with(name, copy, sync=sync)
+        finally:
+            tempfile.SpooledTemporaryFile.close(draft)
+
+    def write_with(
+        self, name: Name, write: Callable[[BinaryIO], object], *, sync: bool = True
+    ) -> None:
+        """As `write`, with no copy. After a passing fault, it calls `write(file)` again."""
+        path = self.path(name)
+        if self.is_writer:
+            if path not in self._ours and not self._is_stale(path):
+                self.set_aside(name)
+            self.keep(name)
+            disk.replace(path, write, sync)
 
     def start(self, is_fresh: bool) -> None:
         """Create the folder. A fresh run owns none of the files that are there."""
         if self._root is not None:
-            self._root.mkdir(parents=True, exist_ok=True)
+            disk.make_folder(self._root)
         if is_fresh:
-            self._ours.clear()
+            self._own([])
             self._earlier = self._kept = None
-            self._found = [] if self._root is None else os.listdir(self._root)
+            self._found = [] if self._root is None else disk.names_in(self._root)
 
     def is_claimed(self, name: Name | None = None) -> bool:
         """Whether an extension has claimed this name, or without one any name."""
@@ -164,27 +186,31 @@ class RunFolder:
         self._claims = {path: by for path, by in self._claims.items() if by is not owner}
 
     def state_dict(self) -> dict[str, Any]:
-        ours = sorted(map(self._name, list(self._ours)))
-        return {"ours": ours, "found": list(self._found), "earlier": self._earlier_runs()}
+        ours, earlier = self._table.snapshot(self._names), self._earlier_runs()
+        return {"ours": ours, "found": list(self._found), "earlier": earlier}
 
     def restore(self, saved: Mapping[str, Any], kept: Mapping[str, bool]) -> None:
         """Go on with a saved run. `kept` says of each claim whether the script had and has it."""
+        patches.apply_in_copy(self.root)
         # A run that started afresh here in between has moved our files, and left its own.
         if saved["earlier"] != self._earlier_runs():
             self.start(is_fresh=True)
             return
         self._found = list(saved["found"])
         self._kept = {self.path(name): is_kept for name, is_kept in kept.items()}
-        self._ours = {self.path(name) for name in saved["ours"] if kept.get(name, True)}
+        self._own([name for name in saved["ours"] if kept.get(name, True)])
+
+    def _own(self, names: list[str]) -> None:
+        self._names, self._ours, self._table = names, set(map(self.path, names)), Table()
 
     def _is_stale(self, path: Path) -> bool:
         """After a resume: whether a file here is one that this run wrote after its checkpoint."""
-        if self._kept is None or not self._kept.get(path, True) or path.is_dir():
+        if self._kept is None or not self._kept.get(path, True) or disk.is_folder(path):
             return False
         return path.relative_to(self.root).parts[0] not in self._found
 
     def _earlier_runs(self) -> list[str]:
-        return sorted(path.name for path in self.root.glob("earlier/*"))
+        return sorted(disk.names_in(self.root / EARLIER))
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stoker.messages import say
+from stoker.storage import disk
 from stoker.storage.config import Config, without_passwords
 from stoker.storage.folder import RECORD, RunFolder
 
@@ -55,8 +55,8 @@ class RunRecord:
             "time": _now(),
             "iteration": int(iteration),
             "limit": limit if isinstance(limit, int) else None,
-            "out": str(folder.out),
-            "path": str(folder.root),
+            "out": folder.location,
+            "path": folder.location if folder.mirror else str(folder.root),
             "command": [without_passwords(word) for word in sys.argv],
             **_software(),
             "changes": self.changes,
@@ -75,7 +75,7 @@ class RunRecord:
 def read_record(folder: Path) -> dict[str, Any] | None:
     """None unless the folder has a whole record that Stoker wrote."""
     try:
-        record = json.loads((folder / RECORD).read_bytes())
+        record = json.loads(disk.read(folder / RECORD))
     except (OSError, ValueError):
         return None
     keys = {"format", "id", "config", "parent", "status", "starts"}
@@ -84,17 +84,15 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def write_record(folder: RunFolder, record: RunRecord) -> None:
     """A failure ends no run: each checkpoint holds the record too."""
-    path, partial = folder.path(RECORD), folder.path(f".{RECORD}.partial")
+    path = folder.path(RECORD)
     content = {"format": FORMAT, "status": record.status, "alive_at": _now()} | record.state_dict()
     try:
         if folder.is_claimed(RECORD) or _is_users_own(path):
             return
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-        os.replace(partial, path)
+        text = json.dumps(content, indent=1) + "\n"
+        disk.replace(path, lambda file: file.write(text.encode()), sync=False)
     except OSError as error:
         say(f"Could not write {path}: {error.strerror or error}.")
-        with suppress(OSError):
-            partial.unlink()
 
 
 @contextmanager
@@ -105,6 +103,9 @@ def recording(folder: RunFolder, record: RunRecord) -> Iterator[None]:
     def show_life() -> None:
         while not has_ended.wait(HEARTBEAT_SECONDS):
             write_record(folder, record)
+            if folder.mirror is not None:
+                with suppress(OSError, RuntimeError):  # The next save, or the run's end, raises it.
+                    folder.mirror.push()
 
     record.status = "running"
     write_record(folder, record)
@@ -125,7 +126,7 @@ def recording(folder: RunFolder, record: RunRecord) -> Iterator[None]:
 
 def _is_users_own(path: Path) -> bool:
     """Other tools write a file of this name too. An empty one is what a power cut leaves."""
-    has_content = path.exists() and (path.is_dir() or path.read_bytes().strip(b"\0 \r\n"))
+    has_content = disk.is_folder(path) or (disk.is_file(path) and disk.read(path).strip(b"\0 \r\n"))
     return bool(has_content) and read_record(path.parent) is None
 
 
