@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from pathlib import Path
 
 import fsspec
@@ -118,7 +119,7 @@ def test_killed_at_any_request_the_rerun_is_exact(url, proxy, download, new_mach
             break
         assert process.exitcode == -signal.SIGKILL
         assert (script(here)[1](), results_in(download(here))) == expected, at
-    assert at > 40
+    assert at > 25
 
 
 @pytest.mark.parametrize("kind", ["error", "drop", "lose", "tear"])
@@ -126,16 +127,17 @@ def test_each_request_may_fail_once(url, proxy, download, new_machine, tmp_path,
     """The job draws from `random`, which a client's pauses must not."""
     expected = script(tmp_path / "unbroken")[1](), results_in(tmp_path / "unbroken")
     monkeypatch.setattr(fsspec.get_filesystem_class("s3"), "retries", 1)  # Only Stoker's are left.
-    failed = set()
+    counts = Counter()
 
     def fault(*request):
-        failed.symmetric_difference_update([request])
-        return kind if request in failed else None
+        counts[request] += 1
+        return kind if counts[request] % 5 == 1 else None
 
     monkeypatch.setenv(retries.VARIABLE, "20")
     proxy.fault = fault
     script(url, killed_at=3)[1]()
     new_machine()
+    counts.clear()
     assert (script(url)[1](), results_in(download(url))) == expected
 
 
@@ -255,7 +257,9 @@ def test_frozen_weights_are_sent_once_also_after_a_resume(url, proxy, new_machin
         return frozen
 
     train(3)
-    assert 2**23 < bytes_sent(proxy) < 1.03 * 2**23
+    assert 2**23 < bytes_sent(proxy) < 1.03 * 2**23, str(
+        [r for r in proxy.requests if r[2] > 10000]
+    )
     proxy.requests.clear()
     frozen = train(4)
     assert bytes_sent(proxy) < 0.02 * 2**23

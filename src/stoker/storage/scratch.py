@@ -20,6 +20,7 @@ from stoker.storage.retries import retry
 _PREFIX, _IN_USE = "stoker-run-", ".in-use"
 
 _mirrors: dict[tuple[int, str], Mirror] = {}
+_locks: dict[Path, FileLock] = {}  # By the folder that each shows to be in use.
 
 
 def mirror_of(url: str) -> Mirror:
@@ -28,6 +29,7 @@ def mirror_of(url: str) -> Mirror:
         _delete_abandoned()
         scratch = Path(retry(lambda: tempfile.mkdtemp(prefix=_PREFIX), tempfile.gettempdir()))
         lock = FileLock(scratch / LOCK, thread_local=False, fallback_to_soft=False)
+        _locks[scratch] = lock
         with suppress(OSError):  # Without a lock, no other process deletes it.
             lock.acquire(blocking=False)
             (scratch / _IN_USE).touch()
@@ -36,7 +38,7 @@ def mirror_of(url: str) -> Mirror:
         is_usable = is_inside(name) and not name.startswith(".")
         mirror = _mirrors[key] = Mirror(remote, scratch / (name if is_usable else "run"))
         # Before executors are shut down, which fsspec needs. `atexit` would be after that.
-        threading._register_atexit(_close, mirror, lock, os.getpid())  # type: ignore[attr-defined]  # noqa: SLF001
+        threading._register_atexit(_close, mirror, os.getpid())  # type: ignore[attr-defined]  # noqa: SLF001
     return _mirrors[key]
 
 
@@ -48,7 +50,7 @@ def url_of(path: Path) -> str | None:
     return None
 
 
-def _close(mirror: Mirror, lock: FileLock, pid: int) -> None:
+def _close(mirror: Mirror, pid: int) -> None:
     """Send what the script has written since its last run, such as an exported model."""
     if pid != os.getpid():
         return
@@ -62,13 +64,14 @@ def _close(mirror: Mirror, lock: FileLock, pid: int) -> None:
             disk.remove(scratch / _IN_USE)
             say(f"Not all files of the run were sent: {error} They are in {mirror.root}.")
             return
-    lock.release()
+    _locks.pop(scratch).release()
     shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _delete_abandoned() -> None:
     """Those of killed processes, which would fill the disk of a job that is often requeued."""
     for marker in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_IN_USE}"):
-        lock = FileLock(marker.with_name(LOCK), fallback_to_soft=False)
-        with suppress(OSError), lock.acquire(blocking=False):
-            shutil.rmtree(marker.parent)
+        if marker.parent not in _locks:  # On NFS, a process may take its own lock twice.
+            lock = FileLock(marker.with_name(LOCK), fallback_to_soft=False)
+            with suppress(OSError), lock.acquire(blocking=False):
+                shutil.rmtree(marker.parent)

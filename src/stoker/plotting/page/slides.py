@@ -1,6 +1,7 @@
 """Picks the media that fit on a page, and encodes them as the frames of its sliders."""
 
 import base64
+import functools
 import io
 import json
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from stoker.log.formatting import position_text
 from stoker.log.media_log import Entry, MediaLog
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys
+from stoker.storage.retries import retry
 
 _MAX_BYTES, _MAX_FRAMES = 4_000_000, 100
 _MAX_TEXT = 20_000
@@ -57,7 +59,8 @@ def _frames(media_log: MediaLog, entries: list[Entry], budget: int) -> list[dict
     for index in _coarse_to_fine(spaced.tolist()):
         metadata = entries[index].metadata
         try:
-            content = _content(metadata["kind"], _read(media_log, entries[index]), max_bytes)
+            payload = retry(functools.partial(_read, media_log, entries[index]), media_log.path)
+            content = _content(metadata["kind"], payload, max_bytes)
         except (OSError, ValueError):  # Deleted, or still being written.
             continue
         if (budget := budget - len(content)) < 0 and frames:
