@@ -40,5 +40,29 @@ def count_call(name: str) -> int:
     return _store().add(f"stoker/{name}/rank-{distributed.get_rank()}", 1)
 
 
+def unused_prefix(store: distributed.Store, rank: int, size: int) -> str:
+    """A prefix for keys that is the same on all ranks, and that no earlier start has used.
+
+    After a restart, torchrun's store still holds the keys of the dead ranks, and each agent has its
+    own count of restarts. So each rank draws a new number, and rank 0 answers it with its own.
+    """
+    number = store.add("stoker/starts", 1)
+    if rank:
+        prefix = store.get(f"stoker/starts/{number}").decode()
+        store.add(f"{prefix}/answered", 1)
+        return prefix
+    prefix, answered = f"start-{number}", max(0, number - size)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (count := 1 + store.add(f"{prefix}/answered", 0)) < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {count} of {size} ranks called setup() in {store.timeout}.")
+        drawn = store.add("stoker/starts", 0)
+        for other in range(answered + 1, drawn + 1):
+            store.set(f"stoker/starts/{other}", prefix)
+        answered = drawn
+        time.sleep(0.01)
+    return prefix
+
+
 def _store() -> distributed.Store:
     return distributed.distributed_c10d._get_default_store()

@@ -1,4 +1,4 @@
-"""Joins the process group that `torchrun` has set up, and tells this process's rank."""
+"""Joins the process group of a script that `torchrun` or `srun` has started, and tells the rank."""
 
 import atexit
 import os
@@ -6,9 +6,12 @@ import os
 import torch
 from torch import distributed
 
+from stoker.distributed import slurm
+from stoker.distributed.barrier import unused_prefix
+
 
 def setup() -> torch.device:
-    """Join the process group, if a launcher has set one up, and return this process's device.
+    """Join the other ranks that `torchrun` or `srun` has started, and return this one's device.
 
     That is the accelerator with the process's local rank, or the CPU if there is none. Calling it
     again, or after your own `init_process_group`, joins nothing more::
@@ -18,14 +21,15 @@ def setup() -> torch.device:
         if stoker.distributed.world_size() > 1:
             model = DistributedDataParallel(model)
     """
+    if not _is_launched() and not is_joined():
+        os.environ.update(slurm.launch_variables(os.environ))
     device = _device()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not is_joined():
+    if _is_launched() and not is_joined():
         store, number, size = next(distributed.rendezvous("env://"))
-        # After a restart, the launcher's store still holds the addresses of the dead ranks.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        backend = distributed.Backend.default_device_backend_map.get(device.type, "gloo")
         distributed.init_process_group(
-            distributed.Backend.default_device_backend_map.get(device.type, "gloo"),
-            store=distributed.PrefixStore(f"attempt-{attempt}", store),
+            backend if distributed.is_backend_available(backend) else "gloo",  # Windows lacks NCCL.
+            store=distributed.PrefixStore(unused_prefix(store, number, size), store),
             rank=number,
             world_size=size,
         )
@@ -51,17 +55,26 @@ def is_joined() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def _is_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def _device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or (accelerator.type == "mps" and "LOCAL_RANK" in os.environ):
+    is_rank = "LOCAL_RANK" in os.environ or _is_launched() or is_joined()
+    if accelerator is None or (accelerator.type == "mps" and is_rank):
         return torch.device("cpu")  # MPS has no collectives.
     if "LOCAL_RANK" not in os.environ:
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
     index, count = int(os.environ["LOCAL_RANK"]), torch.accelerator.device_count()
+    is_task = "SLURM_LOCALID" in os.environ and not distributed.is_torchelastic_launched()
+    if is_task and count == 1:  # With --gpus-per-task, each task sees only its own.
+        index = 0
     if index >= count:
+        option = "srun --ntasks-per-node" if is_task else "torchrun --nproc-per-node"
         raise RuntimeError(
             f"this process has local rank {index}, but the machine has {count} {accelerator.type} "
-            f"device(s). Start it with torchrun --nproc-per-node={count}."
+            f"device(s). Start it with {option}={count}."
         )
     torch.accelerator.set_device_index(index)
     return torch.device(accelerator.type, index)
