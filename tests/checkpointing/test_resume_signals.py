@@ -124,6 +124,25 @@ def test_a_signal_to_the_group_finishes_the_iteration_saves_and_ends_all(
     assert Job(resumed, tmp_path / "run", trigger=(1, "epoch")).run() == Job(resumed).plain_loop(1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "method"), [("DataLoader", "spawn"), ("stoker.data.DataLoader", "forkserver")]
+)
+def test_a_signal_to_the_group_while_workers_start_saves(start, tmp_path, kind, method):
+    process = start(f"""
+        torch.multiprocessing.set_forkserver_preload([])
+        loader = data({kind}, num_workers=1, multiprocessing_context="{method}")
+        job = Job(loader, out, trigger=(9, "epoch"))
+        job.trainer.add_event_handler(Events.GET_BATCH_STARTED, pause)
+        job.run()
+    """)
+    children = process.children(recursive=True)
+    os.killpg(process.pid, signal.SIGTERM)  # The worker takes seconds to import torch.
+    stderr = process.communicate("\n", timeout=60)[1]
+    assert (process.returncode, checkpoints_in(tmp_path / "run")) == (143, ["000001-iteration-1"])
+    assert "Saved iteration 1" in stderr and "DataLoader worker" not in stderr
+    assert len(children) >= 2 and have_ended(children)
+
+
 def test_a_signal_to_the_group_during_an_evaluation_waits_for_it(start, tmp_path):
     process = start("""
         job = Job(data(), out, trigger=(9, "epoch"))

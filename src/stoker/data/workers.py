@@ -6,7 +6,9 @@ raise in the middle of the step, and there would be no whole iteration to save.
 
 import atexit
 import functools
+import importlib
 import multiprocessing
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import signal
@@ -46,10 +48,9 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
     with ExitStack() as undo:
         undo.callback(setattr, data, "worker_init_fn", data.worker_init_fn)
         data.worker_init_fn = _IgnoreSignals(data.worker_init_fn)
-        if (data.multiprocessing_context or multiprocessing).get_start_method() == "fork":
-            # The mask is inherited, and covers the time until the worker has set its handlers.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        if os.name == "posix":
+            method = (data.multiprocessing_context or multiprocessing).get_start_method()
+            undo.enter_context(_signals_blocked(method))
         batches: Any = iter(data)
         if hasattr(batches, "_shutdown_workers"):
             for worker in batches._workers:
@@ -58,6 +59,30 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
             if not batches._persistent_workers:
                 started.add(batches)
         return batches  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _signals_blocked(start_method: str | None) -> Iterator[None]:
+    """Workers inherit the mask, which covers the time until they have set their handlers."""
+    with ExitStack() as undo:
+        if start_method != "fork":  # Starting the tracker would clear the mask.
+            multiprocessing.resource_tracker.ensure_running()
+        if start_method == "forkserver":
+            module: Any = importlib.import_module("multiprocessing.forkserver")
+            server = _own_fork_server(module, os.getpid())
+            undo.callback(setattr, module, "connect_to_new_process", module.connect_to_new_process)
+            module.connect_to_new_process = server.connect_to_new_process
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
+@functools.cache
+def _own_fork_server(module: Any, process: int) -> Any:
+    """It keeps the mask and passes it on, which Python's own must not do to the script's pools."""
+    server = module.ForkServer()
+    server.set_forkserver_preload(module._forkserver._preload_modules)
+    return server
 
 
 class _IgnoreSignals:
