@@ -106,6 +106,16 @@ def results_of(processes, size, folder, scenarios):
     return results | {"output": output}
 
 
+def join_again(timeout):
+    """On a rank: replace the process group, as a script's own `init_process_group` makes it."""
+    store, rank, size = next(torch.distributed.rendezvous("env://"))
+    store = torch.distributed.PrefixStore(f"again-{store.add(f'again/{rank}', 1)}", store)
+    torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=timeout
+    )
+
+
 def main(folder, module, *names):
     assert stoker.distributed.setup() == stoker.distributed.setup() == torch.device("cpu")
     rank = stoker.distributed.rank()

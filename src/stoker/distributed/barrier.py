@@ -1,7 +1,13 @@
-"""Barriers on the process group's store. Unlike a collective, they can give up on a rank."""
+"""Barriers on the process group's store. Unlike a collective, they can give up on a rank.
+
+All private names of the process group are here.
+"""
 
 import math
 import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
 from torch import distributed
 
@@ -16,7 +22,7 @@ def barrier(name: str, timeout: float, overdue: str | None = None) -> bool:
 
     `overdue` is a warning to give after a minute's wait.
     """
-    store, verdict = _store(), f"stoker/{name}/verdict"
+    store, verdict = default_store(), f"stoker/{name}/verdict"
     if store.add(f"stoker/{name}/count", 1) == distributed.get_world_size():
         return store.compare_set(verdict, "", _ALL.decode()) == _ALL
     began = time.monotonic()
@@ -30,17 +36,17 @@ def barrier(name: str, timeout: float, overdue: str | None = None) -> bool:
 
 def any_rank(name: str, value: bool) -> bool:
     """Whether `value` is true on any rank. All ranks must call this."""
-    _store().add(f"stoker/{name}/yes", value)
+    default_store().add(f"stoker/{name}/yes", value)
     barrier(name, math.inf)
-    return _store().add(f"stoker/{name}/yes", 0) > 0
+    return default_store().add(f"stoker/{name}/yes", 0) > 0
 
 
 def count_call(name: str) -> int:
     """How often this rank has called this with that name, since it joined the process group."""
-    return _store().add(f"stoker/{name}/rank-{distributed.get_rank()}", 1)
+    return default_store().add(f"stoker/{name}/rank-{distributed.get_rank()}", 1)
 
 
-def unused_prefix(store: distributed.Store, rank: int, size: int) -> str:
+def unused_prefix(store: Any, rank: int, size: int) -> str:
     """A prefix for keys that is the same on all ranks, and that no earlier start has used.
 
     After a restart, torchrun's store still holds the keys of the dead ranks, and each agent has its
@@ -48,7 +54,7 @@ def unused_prefix(store: distributed.Store, rank: int, size: int) -> str:
     """
     number = store.add("stoker/starts", 1)
     if rank:
-        prefix = store.get(f"stoker/starts/{number}").decode()
+        prefix: str = store.get(f"stoker/starts/{number}").decode()
         store.add(f"{prefix}/answered", 1)
         return prefix
     prefix, answered = f"start-{number}", max(0, number - size)
@@ -64,5 +70,21 @@ def unused_prefix(store: distributed.Store, rank: int, size: int) -> str:
     return prefix
 
 
-def _store() -> distributed.Store:
+def default_store() -> distributed.Store:
     return distributed.distributed_c10d._get_default_store()
+
+
+def default_timeout() -> timedelta | None:
+    """The default group's, unless its back end does not tell."""
+    group: Any = distributed.group.WORLD
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[no-any-return]
+    return None
+
+
+def count_collectives() -> int:
+    """How many this rank has begun on the default group, or 0 if its back end does not count."""
+    group: Any = distributed.group.WORLD
+    with suppress(AttributeError, RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0

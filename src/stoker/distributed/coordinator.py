@@ -1,6 +1,8 @@
 """Exchanges Python values between the ranks of a run, of which there may be only one."""
 
+import itertools
 import pickle
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -9,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from stoker.distributed import gloo
 from stoker.distributed.barrier import any_rank
 from stoker.messages import warn
 
@@ -47,8 +50,12 @@ class RankCoordinator(Coordinator):
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._world = distributed.group.WORLD
-        self.process_group = distributed.new_group(backend="gloo")
+        self.process_group = gloo.new_group()
+        self._timeout = gloo.timeout().total_seconds()
         self._for_thread: RankCoordinator | None = None
+        self.is_waiting = False
+        self.while_waiting: Callable[[], None] = lambda: None
+        """Called each second while an exchange lasts. It may raise, to give that up."""
 
     @property
     def is_open(self) -> bool:
@@ -104,27 +111,38 @@ class RankCoordinator(Coordinator):
         buffers = [bytearray(size) for _ in range(self.size)]
         tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
         mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+        began, self.is_waiting = time.monotonic(), True
         try:
             work = distributed.all_gather(tensors, mine, self.process_group, async_op=True)
-            for waited in range(_OVERDUE_SECONDS):
+            for seconds in itertools.count(1):
                 with suppress(RuntimeError):  # In short turns, so that a second Ctrl-C is heard.
                     work.wait(timedelta(seconds=1))
                 if work.is_completed():
                     break
-                if waited == _OVERDUE_SECONDS - 1:
-                    warn(
-                        f"rank {self.rank} has waited {_OVERDUE_SECONDS} s for the others, at "
-                        f"{topic}. Unless one is busy, they have parted ways: handlers that read "
-                        "means or report what a monitor watches must run on all ranks."
-                    )
+                self.while_waiting()
+                if seconds == _OVERDUE_SECONDS:
+                    warn(self._overdue(topic, seconds))
             work.wait()
         except RuntimeError as error:
-            work = None  # A traceback would keep its sockets open.
+            if time.monotonic() - began >= self._timeout:
+                raise RuntimeError(
+                    f"{self._overdue(topic, self._timeout)} For a longer wait, call "
+                    "init_process_group(timeout=...) before setup()."
+                ) from error
             raise RuntimeError(
                 f"rank {self.rank} has lost another rank, at {topic}. That rank's own error is "
                 "the cause."
             ) from error
+        finally:
+            work, self.is_waiting = None, False  # A traceback would keep its sockets open.
         return [pickle.loads(buffer) for buffer in buffers]
+
+    def _overdue(self, topic: str, seconds: float) -> str:
+        return (
+            f"rank {self.rank} has waited {seconds:.0f} s for the others, at {topic}. Unless one "
+            "is busy, they have parted ways: the training data must have as many batches on each, "
+            "and handlers that read means or report what a monitor watches must run on all."
+        )
 
 
 _cached: list[RankCoordinator] = []

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from stoker.messages import warn
 
 _orders: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+_uneven_joins: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_left_joins: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def wrappers_in(models: Iterable[Module]) -> list[Any]:
@@ -40,6 +43,33 @@ def wrappers_around(parameters: Mapping[str, Tensor]) -> dict[str, Any]:
     wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
     firsts = ((next(w.parameters(), None), w) for w in wrappers if hasattr(w, "reducer"))
     return dict(sorted({names[id(p)]: w for p, w in firsts if id(p) in names}.items()))
+
+
+def open_joins() -> list[Any]:
+    """The `with model.join():` blocks that this code may be in. torch keeps no record of them."""
+    joins = (o for o in gc.get_referrers(Join) if type(o) is Join and hasattr(o, "_device"))
+    return [join for join in joins if join._enable and join not in _left_joins]
+
+
+def note_uneven_data(joins: list[Any]) -> None:
+    """Make `is_in_uneven_join` true until these blocks end."""
+    for join in joins:
+        _uneven_joins.add(join)
+        join._join_hooks.append(_AtExit(join))
+
+
+def is_in_uneven_join() -> bool:
+    return any(join not in _left_joins for join in _uneven_joins)
+
+
+class _AtExit(JoinHook):
+    """A script may keep its `Join` in a variable after the block."""
+
+    def __init__(self, join: Any) -> None:
+        self._join = weakref.ref(join)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        _left_joins.add(self._join())
 
 
 def state_dict(wrapper: Any) -> dict[str, Any]:

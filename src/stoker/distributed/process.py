@@ -6,7 +6,7 @@ import os
 import torch
 from torch import distributed
 
-from stoker.distributed import slurm
+from stoker.distributed import gloo, slurm
 from stoker.distributed.barrier import unused_prefix
 
 
@@ -27,12 +27,12 @@ def setup() -> torch.device:
     if _is_launched() and not is_joined():
         store, number, size = next(distributed.rendezvous("env://"))
         backend = distributed.Backend.default_device_backend_map.get(device.type, "gloo")
-        distributed.init_process_group(
-            backend if distributed.is_backend_available(backend) else "gloo",  # Windows lacks NCCL.
-            store=distributed.PrefixStore(unused_prefix(store, number, size), store),
-            rank=number,
-            world_size=size,
-        )
+        if not distributed.is_backend_available(backend):  # Windows lacks NCCL.
+            backend = "gloo"
+        store = distributed.PrefixStore(unused_prefix(store, number, size), store)
+        if backend == "gloo":
+            gloo.check_hosts(distributed.PrefixStore("stoker/hosts", store), size)
+        distributed.init_process_group(backend, store=store, rank=number, world_size=size)
         atexit.register(_leave, os.getpid())
     return device
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from stoker.distributed.barrier import barrier
 from stoker.distributed.coordinator import RankCoordinator
+from stoker.distributed.uneven import UnevenDataWatch
 
 _VOTE_SECONDS, _MOST_ITERATIONS = 0.4, 64
 _BARRIER_SECONDS = 2.0
@@ -15,6 +16,7 @@ class Voting:
 
     def __init__(self, coordinator: RankCoordinator, run: str) -> None:
         self.coordinator, self._run = coordinator, run
+        self.watch = UnevenDataWatch(coordinator, run)
         self.next_vote = 0  # The iteration after which the next vote is due.
         self.elapsed = 0.0  # Rank 0's seconds since the run started, at the last vote.
         self._began = time.perf_counter()

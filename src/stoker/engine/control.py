@@ -37,6 +37,7 @@ class RunControl:
         """The detail of each request that the loop has yet to act on, by its reason."""
         self.voting: Voting | None = None
         self.started_at = 0.0
+        self.called_at = 0.0  # When `run` was last called, by `time.monotonic`.
         self._postponed: dict[str, Any] = {}
         self._agreed = ""
 

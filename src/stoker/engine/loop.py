@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from stoker.distributed.ignite import gathering_any_lengths
+from stoker.distributed.uneven import Batches
 from stoker.engine.control import RunControl, StopRequest
 from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension_list import ExtensionList
@@ -110,6 +112,10 @@ class Loop:
         stopped_early = False
         try:
             yield from self._run_epochs(engine)
+        except RuntimeError as error:
+            if voting := self._control.voting:
+                voting.watch.explain(error)
+            raise
         except StopRequest as request:
             if request.reason == "suspend":
                 raise
@@ -182,7 +188,18 @@ class Loop:
         if self.hook.safe_point(engine, save) and "suspend" in requests:
             raise StopRequest("suspend")
 
+    def _compare_data(self, engine: Any) -> None:
+        """Ranks may have different numbers of batches."""
+        here, fetcher = self.state, self.fetcher
+        is_saved = any(extension.run_hook for extension in self._extensions)
+        engine.ranks.compare_lengths(engine.state.epoch_length, is_saved)
+        if voting := self._control.voting:
+            voting.watch.batches = lambda: Batches(
+                here.epoch_iteration, here.counters.epoch_length, fetcher.has_ended
+            )
+
     def _start_run(self, engine: Any) -> Pausable:
+        self._compare_data(engine)
         self._control.started_at = self._epoch_started_at = time.perf_counter()
         engine.state.times.update(EPOCH_COMPLETED=0.0, COMPLETED=0.0)
         resumes = engine.run_record.is_restored
@@ -239,7 +256,7 @@ class Loop:
                 self._abandon_epoch(engine)
                 raise StopRequest("stop")
         is_skipped = self._control.get("end_epoch") == "skip_epoch_completed"
-        with self.reports.ending_epoch():
+        with self.reports.ending_epoch(), gathering_any_lengths(engine.ranks.coordinator):
             if is_skipped:
                 self._fire_waiting_triggers(engine, "iteration", "second")
             self._complete(engine, Events.EPOCH_COMPLETED, self._epoch_started_at, is_skipped)

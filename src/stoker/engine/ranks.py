@@ -1,20 +1,20 @@
 """Joins an engine's run to those of the other ranks, and decides which means they share."""
 
 import functools
-import math
+import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from stoker.distributed import rank, world_size
+from stoker.distributed import ddp, gloo, rank, world_size
 from stoker.distributed.barrier import barrier, count_call
 from stoker.distributed.coordinator import Coordinator, connect
 from stoker.distributed.voting import Voting
 from stoker.engine.control import RunControl
 from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension_list import ExtensionList
-from stoker.messages import warn
+from stoker.messages import say, warn
 from stoker.reporting.reports import Reports
 from stoker.reporting.window import Gather, Window, sharing
 
@@ -51,12 +51,14 @@ class Ranks:
     @contextmanager
     def joined(self, step: Any, extensions: ExtensionList) -> Iterator[None]:
         """Encloses each call of `run`."""
+        self._control.called_at = time.monotonic()
         token = sharing.set(None)
         try:
             if not extensions.are_running:
                 self._join(step, extensions)
             sharing.set(self.gather_for if self.coordinator.size > 1 else None)
-            yield
+            with voting.watch.watching() if (voting := self._control.voting) else nullcontext():
+                yield
         except BaseException:
             if self._control.voting:
                 self._control.voting.coordinator.close()
@@ -65,6 +67,30 @@ class Ranks:
             sharing.reset(token)
             if not extensions.are_running:
                 self.coordinator, self._control.voting = Coordinator(), None
+
+    @property
+    def is_writer(self) -> bool:
+        """Rank 0 writes a run's files, and any rank those of a run that is its own."""
+        is_own = self.coordinator.size == 1 and (self._alone or not ddp.is_in_uneven_join())
+        return rank() == 0 or is_own
+
+    def compare_lengths(self, length: int | None, is_saved: bool) -> None:
+        """At a run's start. Inside DDP's `join`, ranks whose data may differ go on separately.
+
+        One that runs out of data must reach the end of the block, where it stands in for itself in
+        the others' steps. So it may not wait for them in any exchange before that.
+        """
+        if self._control.voting is None or is_saved:
+            return
+        lengths = set(self.coordinator.gather("the length of the data", length))
+        if len(lengths) == 1 and None not in lengths:
+            return
+        joins = ddp.open_joins()
+        if all(self.coordinator.gather("the length of the data", bool(joins))):
+            ddp.note_uneven_data(joins)
+            self.coordinator, self._control.voting = Coordinator(), None
+            if rank() == 0:
+                say("Inside join(), each rank has its own means, and the log holds rank 0's.")
 
     def leave(self) -> None:
         """After an error: give the ranks that wait for this one an error too."""
@@ -100,7 +126,9 @@ class Ranks:
         if self._outer is not None:
             outer, name = self._outer
             self.coordinator = outer.coordinator if outer.all_have(name) else Coordinator()
-        elif world_size() > 1 and not self._alone and (run := _wait_for_all(step, extensions)):
+        elif world_size() == 1 or self._alone or ddp.is_in_uneven_join():
+            return
+        elif run := _wait_for_all(step, extensions):
             self._control.voting = Voting(connect(run), run)
             self.coordinator = self._control.voting.coordinator
             self._compare(extensions)
@@ -133,13 +161,17 @@ def _wait_for_all(step: Any, extensions: ExtensionList) -> str | None:
     name = getattr(step, "__qualname__", type(step).__name__)
     run = f"{name}/{count_call(name)}"
     # A script may evaluate on one rank alone. With extensions it is probably training, so wait.
-    timeout = math.inf if list(extensions) else 0.0 if name in _timed_out else JOIN_SECONDS
+    timeout = 0.0 if name in _timed_out else JOIN_SECONDS
+    if must_join := bool(list(extensions)):
+        timeout = gloo.timeout().total_seconds()
     overdue = (
         f"rank {rank()} is waiting for the other ranks to run the engine of {name}. If it is meant "
         "to run on this rank only, write Engine(step, alone=True)."
     )
     if barrier(run, timeout, overdue):
         return run
+    if must_join:
+        raise RuntimeError(f"after the process group's timeout of {timeout:.0f} s, {overdue}")
     if name not in _timed_out:
         _timed_out.add(name)
         warn(
