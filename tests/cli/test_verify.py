@@ -14,7 +14,7 @@ SCRIPT = """
 import os, time, torch
 from torch.utils.data import DataLoader
 from stoker import Engine, Events, distributed, sinks
-from stoker.extensions import Checkpoint, Evaluate, KeepBest, LogReport
+from stoker.extensions import Checkpoint, Evaluate, KeepBest, LogReport, TimeLimit
 
 distributed.setup()
 torch.manual_seed(0)
@@ -61,11 +61,12 @@ def verify(tmp_path, monkeypatch, capsys):
 
 
 def test_an_exact_script_leaves_no_file_and_reaches_no_server(verify, tmp_path):
+    limit = "trainer.extend(TimeLimit(0.001))\n"
     never = "trainer.add_event_handler(Events.EPOCH_COMPLETED(once=500), print)\n"
     timer = "began = {}\ntrainer.on(Events.EPOCH_STARTED)(lambda: began.update(at=time.time()))"
     with socket.create_server(("127.0.0.1", 0)) as server:
         sink = f"to=[sinks.Visdom('http://127.0.0.1', {server.getsockname()[1]})]"
-        status, said = verify("to=[]", sink, "# more", never + timer)
+        status, said = verify("to=[]", sink, "# more", limit + never + timer)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -1,7 +1,8 @@
-"""How `setup` joins the ranks. The functions without `test_` run on each of them."""
+"""How ranks join, wait for each other and end. The functions without `test_` run on each."""
 
 import os
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -9,13 +10,15 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import command_for, free_port, launch_on_two_nodes, results_of, start
+from ranks import command_for, free_port, join_again, launch, launch_on_two_nodes, results_of, start
+from test_distributed import caught
 from test_distributed_resume import Job
 from torch import distributed
 
 import stoker
 from stoker import Engine, Events
 from stoker.distributed.barrier import unused_prefix
+from stoker.extensions import LogReport, TimeLimit
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 
@@ -42,6 +45,76 @@ def one_dies_while_the_other_is_blocked(out, rank):
 
 def mean_of_the_ranks(out, rank):
     return Engine(float).run([rank]).metrics["loss"]
+
+
+def on_machines_with_loopback_names(out, rank):
+    """The model's group is connected, as NCCL's would be. Each rank says it is another machine."""
+    new_group, loopback = distributed.new_group, os.environ["GLOO_SOCKET_IFNAME"]
+
+    def run(host):
+        join_again(timedelta(seconds=60))
+        with mock.patch.dict(os.environ), mock.patch.object(socket, "gethostname", lambda: host):
+            del os.environ["GLOO_SOCKET_IFNAME"]
+            with mock.patch.object(distributed, "new_group", with_interface):
+                return caught(lambda: Engine(float).run([rank]))
+
+    def with_interface(**options):
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):  # Whatever the real name is.
+            return new_group(**options)
+
+    return run(f"127.0.1.{1 + rank}"), run("127.0.1.1")
+
+
+def without_the_interface(out, rank):
+    join_again(timedelta(seconds=60))
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"):
+        return caught(lambda: Engine(float).run([rank]))
+
+
+def with_a_timeout(out, rank):
+    """Rank 1 is late for an exchange, and then never starts a run."""
+    join_again(timedelta(seconds=60))
+    distributed.barrier()
+    distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    late, absent = Engine(lambda batch: time.sleep(3 * rank)), Engine(int)
+    absent.extend(LogReport(log_name=None))
+    errors = caught(lambda: late.run([0])), rank or caught(lambda: absent.run([0]))
+    join_again(timedelta(seconds=60))
+    return errors
+
+
+def time_is_up_on_one(out, rank):
+    def script(out, seconds):
+        job, limit = Job(out, "ddp", trigger=(9, "epoch")), TimeLimit(seconds)
+        job.trainer.extend(limit)
+        return job.run(), job.steps, limit.reached
+
+    (_, *first), (weights, *second) = script(out, 1e-9 if rank else 3600), script(out, 3600)
+    return first, second, weights == script(out / "unbroken", 3600)[0]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    scenarios = on_machines_with_loopback_names, without_the_interface, with_a_timeout
+    return launch(2, tmp_path_factory.mktemp("pair"), time_is_up_on_one, *scenarios)
+
+
+def test_a_time_limit_on_one_rank_suspends_all_at_one_iteration(pair):
+    assert pair["time_is_up_on_one"] == [([1, True], [11, False], True)] * 2
+
+
+def test_a_gloo_group_that_cannot_connect_is_an_error_that_names_the_variable(pair):
+    for on_two_machines, on_one in pair["on_machines_with_loopback_names"]:
+        assert "'127.0.1.1' leads to no address but loopback" in on_two_machines
+        assert "set GLOO_SOCKET_IFNAME" in on_two_machines and on_one == ""
+    for error in pair["without_the_interface"]:
+        assert "could not connect" in error and "set GLOO_SOCKET_IFNAME" in error
+
+
+def test_the_ranks_wait_for_each_other_no_longer_than_the_users_timeout(pair):
+    late, absent = pair["with_a_timeout"][0]
+    assert "has waited 2 s for the others" in late and "init_process_group(timeout=" in late
+    assert "timeout of 2 s" in absent and "alone=True" in absent
 
 
 def test_two_agents_that_count_restarts_differently_go_on_from_the_checkpoint(tmp_path):
@@ -88,6 +161,7 @@ def simulated_setup(environment, accelerator="cuda", count=2, has_nccl=True):
         mock.patch.object(distributed, "rendezvous", rendezvous),
         mock.patch.object(distributed, "init_process_group") as init,
         mock.patch("stoker.distributed.process.unused_prefix", return_value="prefix"),
+        mock.patch("stoker.distributed.gloo.check_hosts"),
     ):
         device = str(stoker.distributed.setup())
     calls = [(*c.args, c.kwargs["rank"], c.kwargs["world_size"]) for c in init.call_args_list]

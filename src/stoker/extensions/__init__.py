@@ -11,8 +11,9 @@ from stoker.extensions.parameter_statistics import ParameterStatistics
 from stoker.extensions.progress_bar import ProgressBar
 from stoker.extensions.reduce_on_plateau import ReduceOnPlateau
 from stoker.extensions.schedule import Schedule
+from stoker.extensions.time_limit import TimeLimit
 
 __all__ = [
     "Checkpoint", "EarlyStopping", "Evaluate", "FailOnNonFinite", "KeepBest", "LogReport",
-    "ObserveLR", "ParameterStatistics", "ProgressBar", "ReduceOnPlateau", "Schedule",
+    "ObserveLR", "ParameterStatistics", "ProgressBar", "ReduceOnPlateau", "Schedule", "TimeLimit",
 ]  # fmt: skip
