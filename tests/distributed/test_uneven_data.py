@@ -85,6 +85,29 @@ def inside_join(out, rank):
     return same, losses, afterwards
 
 
+def accumulating_inside_join(out, rank):
+    """Three updates on rank 0, and two on rank 1. Returns both weights, and a stream's error."""
+
+    def train(job, data):
+        trainer = stoker.create_supervised_trainer(
+            job.model, job.optimizer, nn.MSELoss(), gradient_accumulation_steps=2
+        )
+        with job.model.join():
+            trainer.run(data([(x, x[:, :1]) for x in job.data]))
+        return job.model.module[1].weight.item()
+
+    plain = Job(rank)
+    with plain.model.join():
+        for number, x in enumerate(plain.data, 1):
+            with plain.model.no_sync() if number % 2 else nullcontext():
+                ((plain.model(x) - x[:, :1]).square().mean() / 2).backward()
+            if number % 2 == 0:
+                plain.optimizer.step()
+                plain.optimizer.zero_grad()
+    weights = train(Job(rank), list), plain.model.module[1].weight.item()
+    return weights, caught(lambda: train(Job(rank, (3, 3)), Stream))
+
+
 def even_inside_join(out, rank):
     job = Job(rank, (4, 4))
     with job.model.join():
@@ -146,7 +169,7 @@ def uneven_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def uneven(uneven_folder):
     scenarios = [inside_join, even_inside_join, with_an_epoch_length, slow_without_collectives]
-    return launch(2, uneven_folder, *scenarios, ignite_metrics, deadlocks)
+    return launch(2, uneven_folder, *scenarios, accumulating_inside_join, ignite_metrics, deadlocks)
 
 
 def test_inside_join_a_run_has_a_plain_loops_weights_and_rank_0s_log(uneven, uneven_folder):
@@ -157,6 +180,12 @@ def test_inside_join_a_run_has_a_plain_loops_weights_and_rank_0s_log(uneven, une
         logged = [row["loss"] for row in read_rows(uneven_folder / "inside_join" / name / "log")]
         assert logged == pytest.approx([sum(losses[:6]) / 6, sum(losses[6:]) / 6])
     assert "each rank has its own means" in uneven["output"]
+
+
+def test_inside_join_the_ready_made_trainer_accumulates_as_a_plain_loop_does(uneven):
+    for (weight, expected), error in uneven["accumulating_inside_join"]:
+        assert weight == expected != 1
+        assert "cannot be synced inside join(). Give the data a length" in error
 
 
 def test_means_are_shared_after_the_block_and_inside_it_if_the_lengths_are_equal(uneven):

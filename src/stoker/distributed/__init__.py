@@ -1,4 +1,4 @@
-"""Runs one script alone or under `torchrun`."""
+"""Runs one script alone, under `torchrun` or under `srun`."""
 
 from stoker.distributed.process import rank, setup, world_size
 

@@ -83,8 +83,8 @@ class RankCoordinator(Coordinator):
             if other != topic[:100]:
                 raise RuntimeError(
                     f"the ranks have parted ways: rank {self.rank} is at {topic}, and rank {rank} "
-                    f"at {other}. Give every rank the same extensions, limits and number of "
-                    "training batches, and read means on all ranks or on none."
+                    f"at {other}. Give every rank the same extensions and limits, and training "
+                    "data with as many batches, and read means on all ranks or on none."
                 )
         return [value for _, value in received]
 

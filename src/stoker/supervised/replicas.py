@@ -57,11 +57,18 @@ class Replicas:
         """The mean over the ranks. It stays on the device, so that nothing waits for it."""
         group = self.wrappers[0].process_group if self.wrappers else None
         total = torch.full((), number, dtype=torch.float64, device=self._device())
+        if ddp.is_in_uneven_join():  # A rank that has joined takes part only in DDP's collectives.
+            return total
         dist.all_reduce(total, group=group)
         return total / dist.get_world_size(group)
 
     def sync_gradients(self) -> None:
         """Reduce the gradients now, because the last backward pass ran with the sync off."""
+        if self.wrappers and ddp.is_in_uneven_join():
+            raise ValueError(
+                "the data ended inside a group of accumulated batches, whose gradients cannot be "
+                "synced inside join(). Give the data a length, or pass epoch_length= to run()."
+            )
         for wrapper in self.wrappers:
             _average_gradients(wrapper)
         self._set_buffer_sync(True)
