@@ -47,7 +47,7 @@ def wrappers_around(parameters: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def open_joins() -> list[Any]:
     """The `with model.join():` blocks that this code may be in. torch keeps no record of them."""
-    joins = (o for o in gc.get_referrers(Join) if type(o) is Join and hasattr(o, "_device"))
+    joins = (o for o in gc.get_referrers(Join) if type(o) is Join)
     return [join for join in joins if join._enable and join not in _left_joins]
 
 
