@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PYTEST := OBJC_DISABLE_INITIALIZE_FORK_SAFETY=YES $(BIN)/python -m pytest \
 	--numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
 
-.PHONY: demo test test-fast test-gpu lint benchmark chromium visdom timm ipopt
+.PHONY: demo test test-fast test-gpu test-slurm lint benchmark chromium visdom timm ipopt
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-examples
@@ -29,6 +29,11 @@ test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --gpu tests
 	$(PYTHON) -m benchmarks.gpu
+
+# Starts munge and a Slurm cluster of one node on 127.0.0.1, in a temporary folder.
+test-slurm: $(VENV)/.installed-test
+	.ci/install-debian slurm-wlm munge
+	STOKER_TEST_SLURM=1 PATH="$$PATH:/usr/sbin" $(BIN)/python -m pytest -m slurm tests/examples
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

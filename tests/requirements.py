@@ -64,6 +64,12 @@ def has_compiler():
     return succeeds(*command, stdin=b"#include <Python.h>\n#include <omp.h>\n")
 
 
+def has_slurm():
+    """Only `make test-slurm` asks for it, since its tests start daemons and take minutes."""
+    programs = ("munged", "slurmctld", "slurmd", "sbatch")
+    return "STOKER_TEST_SLURM" in os.environ and all(map(shutil.which, programs))
+
+
 def has_gpu():
     import torch
 
@@ -99,6 +105,9 @@ REQUIREMENTS = {
         "a C++ compiler",
         has_compiler,
         "xcode-select --install" if IS_MAC else "sudo apt-get install g++ python3-dev",
+    ),
+    "slurm": Requirement(
+        "Slurm and munge", has_slurm, "make test-slurm, as root on Debian", optional_in_ci=True
     ),
     "gpu": Requirement(
         "a CUDA GPU", has_gpu, "make test-gpu, on a machine that has one", optional_in_ci=True

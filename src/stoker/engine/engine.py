@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stoker.distributed import rank
 from stoker.engine.control import Reason, RunControl, StopRequest
 from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension import Extension
@@ -122,7 +121,7 @@ class Engine:
         if self._generator is None:
             self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
         with self.ranks.joined(self.loop.step, self.extensions):
-            self.files.is_writer = rank() == 0 or self.ranks.coordinator.size == 1
+            self.files.is_writer = self.ranks.is_writer
             try:
                 with self._mirroring(), self.loop.hook.enclose(self):
                     if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
