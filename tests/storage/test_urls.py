@@ -257,9 +257,7 @@ def test_frozen_weights_are_sent_once_also_after_a_resume(url, proxy, new_machin
         return frozen
 
     train(3)
-    assert 2**23 < bytes_sent(proxy) < 1.03 * 2**23, str(
-        [r for r in proxy.requests if r[2] > 10000]
-    )
+    assert 2**23 < bytes_sent(proxy) < 1.03 * 2**23
     proxy.requests.clear()
     frozen = train(4)
     assert bytes_sent(proxy) < 0.02 * 2**23

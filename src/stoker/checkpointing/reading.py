@@ -10,7 +10,7 @@ from stoker.checkpointing import legacy_shards, sharded, tensors
 from stoker.checkpointing.serialization import TABLE, map_tagged
 from stoker.storage import disk
 from stoker.storage.choosing import Found
-from stoker.storage.manifest import SHARDS, Entry, files_of
+from stoker.storage.manifest import OBJECTS, SHARDS, Entry, files_of
 from stoker.storage.tables import Rows, Segment
 
 
@@ -45,7 +45,8 @@ def with_shards(state: Any, found: Found, parameters: Mapping[str, Tensor], rank
 
 def _open(found: Found, part: str, is_mapped: bool) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     """A part with its placeholders, and a function that replaces those in any piece of it."""
-    files: dict[str, Entry] = files_of(found.manifest, part)
+    own = files_of(found.manifest, part)
+    files: dict[str, Entry] = files_of(found.manifest, OBJECTS) | own
     holders = {key: name for name, entry in files.items() for key in entry.get("blocks", ())}
     paths: dict[str, Path] = {}
 
@@ -65,5 +66,5 @@ def _open(found: Found, part: str, is_mapped: bool) -> tuple[dict[str, Any], Cal
     def resolve(state: Any) -> Any:
         return tensors.put_back(map_tagged(state, TABLE, rows), find, is_mapped)
 
-    path = path_of(next(name for name in files if name.endswith(".pt")))
+    path = path_of(next(name for name in own if name.endswith(".pt")))
     return tensors.load(path, path, is_mapped), resolve

@@ -12,7 +12,7 @@ from stoker.storage import blocks
 from stoker.storage.blocks import Block, NewFile
 from stoker.storage.checkpoints import Checkpoints, stored_as
 from stoker.storage.choosing import Found, Pruner
-from stoker.storage.manifest import FORMAT, RUN_FILES, Entry, files_of
+from stoker.storage.manifest import FORMAT, OBJECTS, RUN_FILES, Entry, files_of
 from stoker.storage.tables import Rows
 
 
@@ -92,6 +92,7 @@ class Saver:
         kept: dict[str, Entry] = {}
         new: dict[str, NewFile] = {}
         logs: dict[str, Any] = {}
+        in_objects: set[str] = set()  # Rank 0's other parts need no copy of these blocks.
         previous = self.previous if self.previous and self.previous.manifest["format"] > 1 else None
 
         def reuse(file: str, entry: Entry) -> bool:
@@ -123,7 +124,8 @@ class Saver:
         def add_part(part: str, state: dict[str, Any]) -> None:
             state = map_instances(state, Rows, lambda rows: add_rows(part, rows))
             state, found = tensors.take_out(state)
-            add_blocks(part, found)
+            add_blocks(part, [block for block in found if block.checksum not in in_objects])
+            in_objects.update(block.checksum for block in found if part == OBJECTS)
             content = tensors.to_bytes({"format": FORMAT, **state})
             add_file(blocks.file_of(part, [Block.of(lambda: content)], ".pt"))
 

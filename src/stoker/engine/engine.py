@@ -344,7 +344,7 @@ class Engine:
     def _mirroring(self) -> AbstractContextManager[None]:
         if self.files.mirror is None:
             return nullcontext()
-        return mirroring(self.files.mirror, self.ranks.coordinator, self._generator is not None)
+        return mirroring(self.files.mirror, self.ranks, self._generator is not None)
 
     def _recording(self) -> AbstractContextManager[None]:
         return recording(self.files, self.run_record) if self._keeps_record() else nullcontext()

@@ -4,31 +4,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stoker.distributed.coordinator import Coordinator
+from stoker.engine.ranks import Ranks
 from stoker.messages import say
 from stoker.storage.mirror import Mirror
 
 
 @contextmanager
-def mirroring(mirror: Mirror, coordinator: Coordinator, is_paused: bool) -> Iterator[None]:
+def mirroring(mirror: Mirror, ranks: Ranks, is_paused: bool) -> Iterator[None]:
     """The block calls `accept` once the run may write there. An evaluator inside does nothing."""
     mirror.runs += 1
     try:
         if mirror.runs > 1:
             yield
             return
-        mirror.is_owner, mirror.may_send = coordinator.rank == 0, False
+        mirror.is_owner, mirror.may_send = ranks.is_writer, False
         if is_paused:
-            coordinator.run_on_all("the run's claim", mirror.check_claim)
-        coordinator.run_on_all("the run's files", mirror.pull)
+            ranks.coordinator.run_on_all("the run's claim", mirror.check_claim)
+        ranks.coordinator.run_on_all("the run's files", mirror.pull)
         mirror.may_send = is_paused
         try:
             yield
         except BaseException:
             _send_after_error(mirror)
             raise
-        coordinator.run_on_all("the run's files", lambda: _send(mirror))
-        if coordinator.size > 1:  # For what the script does next, such as loading the best model.
-            coordinator.run_on_all("the run's files", mirror.pull)
+        ranks.coordinator.run_on_all("the run's files", lambda: _send(mirror))
+        if ranks.coordinator.size > 1:  # For what the script does next, such as loading the best model.
+            ranks.coordinator.run_on_all("the run's files", mirror.pull)
     finally:
         mirror.runs -= 1
 
