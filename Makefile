@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PYTEST := OBJC_DISABLE_INITIALIZE_FORK_SAFETY=YES $(BIN)/python -m pytest \
 	--numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
 
-.PHONY: demo test test-fast test-gpu test-slurm lint benchmark chromium visdom timm ipopt
+.PHONY: demo test test-fast test-gpu test-slurm lint benchmark chromium visdom timm ipopt minio
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-examples
@@ -17,8 +17,8 @@ demo: $(VENV)/.installed-examples
 
 # What cannot be set up here is no error: the tests name what they had to skip.
 test: $(VENV)/.installed-test
-	@echo "Setting up Chromium, Visdom, timm and cyipopt, where possible. See $(VENV)/setup.log."
-	@{ $(MAKE) -k chromium visdom timm; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
+	@echo "Setting up Chromium, Visdom, timm, MinIO and cyipopt, where possible. See $(VENV)/setup.log."
+	@{ $(MAKE) -k chromium visdom timm minio; .ci/install-ipopt $(BIN)/python; } >$(VENV)/setup.log 2>&1 || true
 	$(PYTEST)
 
 test-fast: $(VENV)/.installed-test
@@ -41,7 +41,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.installed-benchmarks ipopt
+benchmark: $(VENV)/.installed-benchmarks ipopt minio
 	$(BIN)/python -m benchmarks
 
 # Playwright's own build, if the machine has no browser.
@@ -54,6 +54,13 @@ chromium: $(VENV)/.installed-test
 visdom: $(VENV)/visdom/.installed
 
 timm: $(VENV)/.timm
+
+# The S3 server that the tests start. Without micromamba, moto's stands in.
+minio: | $(BIN)/python
+	if [ ! -x $(VENV)/minio/bin/minio ] && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(abspath $(VENV))/minio" \
+			--override-channels --channel conda-forge minio-server; \
+	fi
 
 ipopt: $(VENV)/.installed-examples
 	.ci/install-ipopt $(BIN)/python --system

@@ -20,6 +20,7 @@ from benchmarks import (
     sinks,
     solver_speed,
     solvers,
+    storage,
 )
 from benchmarks.measure import race, ratio
 
@@ -75,6 +76,9 @@ WORK = {
     "memory": memory,
     "demo": demo,
     "save": saving.large_save,
+    "frozen": storage.frozen_weights,
+    "save-s3": storage.large_save,
+    "storage-growth": storage.growth,
     "resume": saving.late_resume,
     "not-due": saving.not_due,
     "inventory": inventory.language_model,

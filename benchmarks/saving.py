@@ -35,7 +35,7 @@ def large_save(rounds):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         engines = {
-            kind: _saving_engine(model, folder / kind, kind == "background", times[kind])
+            kind: saving_engine(model, folder / kind, kind == "background", times[kind])
             for kind in ("Stoker", "background")
         }
 
@@ -54,6 +54,8 @@ def large_save(rounds):
             for thread in threading.enumerate():
                 if thread.name == "stoker-checkpoint":
                     thread.join()
+            for weight in model:  # So that no save can keep anything of the last.
+                weight.data[0] += 1
             turns = [plain, lambda: engines["Stoker"].run(range(10**6), max_epochs=1)]
             for turn in turns[:: -1 if engine.state.iteration % 2 else 1]:
                 os.sync()
@@ -64,16 +66,19 @@ def large_save(rounds):
         engines["Stoker"].add_event_handler(Events.ITERATION_STARTED, Engine.interrupt)
         with suppress(Stop):
             engines["background"].run(range(10**6))
+        for weight in model:
+            weight.data[0] += 1
         growth = _peak_growth(lambda: engines["Stoker"].run(range(10**6)))
 
     times = {kind: each[-rounds:] for kind, each in times.items()}
     plain_seconds = statistics.median(times["torch.save"])
-    print(f"\nSaving {MEGABYTES} MB, which takes torch.save and fsync {plain_seconds:.2f} s")
+    print(f"\nSaving {MEGABYTES} MB that has all changed")
+    print(f"  torch.save and fsync take {plain_seconds:.2f} s")
     print(f"  {ratio(times['Stoker'], times['torch.save']):.2f} times that, and {growth:.0f} MB")
     print(f"  {ratio(times['background'], times['torch.save']):.3f} times in the background")
 
 
-def _saving_engine(model, out, background, times):
+def saving_engine(model, out, background, times):
     """Saves after each iteration, and notes how long the loop stands still for it."""
     engine, began = Engine(lambda batch: None, out=out), []
     engine.extend(Checkpoint({"model": model}, trigger=(1, "iteration"), background=background))

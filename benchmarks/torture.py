@@ -1,6 +1,7 @@
 """Kills a job at random moments until it finishes, and compares it with an unbroken one."""
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import signal
 import sys
 import tempfile
 import time
+import uuid
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -19,29 +21,37 @@ import psutil
 import torch
 
 import stoker
+from benchmarks import s3
 from benchmarks.resume_job import EPOCHS, build, learn, loss_of, weights_of
 from stoker import Engine, Events
 from stoker.extensions import Checkpoint, Evaluate, KeepBest, LogReport
 
 LOADERS = {"torch": torch.utils.data.DataLoader, "stoker": stoker.data.DataLoader}
-SETTINGS = list(itertools.product(LOADERS, (False, True), (2, 0)))
+SETTINGS = list(itertools.product(LOADERS, (False, True), (2, 0), ("a disk", "S3")))
 LOGS = ("log", "log.jsonl")
 FAULTS = ("inexact runs", "runs with a row lost or doubled", "wrong exits", "workers left behind")
 PATIENCE = 120
+PREFIX = uuid.uuid4().hex
 
 forking = multiprocessing.get_context("fork")  # So that no start waits for torch to be imported.
 
 
-def script(out, loader, background, workers, has_group, is_training):
+def url_of(out):
+    return f"s3://{s3.BUCKET}/{PREFIX}/{out.name}"
+
+
+def script(out, loader, background, workers, store, has_group, is_training):
     os.setsid()
     has_group.set()
+    tempfile.tempdir = tempfile.mkdtemp(dir=out.parent)  # Each start is as on another machine.
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     with open(out.with_suffix(".stderr"), "a") as file:
         os.dup2(file.fileno(), 2)
     model, optimizer, data = build(workers, LOADERS[loader])
     validation = torch.utils.data.DataLoader(data.dataset, batch_size=16, num_workers=workers // 2)
-    trainer = Engine(lambda batch: learn(model, optimizer, batch), out=out)
+    place = url_of(out) if store == "S3" else out
+    trainer = Engine(lambda batch: learn(model, optimizer, batch), out=place)
     objects = {"model": model, "optimizer": optimizer}
     trainer.extend(
         Evaluate(model, lambda batch: loss_of(model, batch), validation, trigger=(2, "epoch")),
@@ -52,7 +62,7 @@ def script(out, loader, background, workers, has_group, is_training):
     )
     trainer.add_event_handler(Events.ITERATION_STARTED, setattr, is_training, "value", True)
     trainer.run(data, max_epochs=EPOCHS)
-    torch.save(weights_of(model), out / "final.pt")
+    torch.save(weights_of(model), out.with_suffix(".final"))
 
 
 class Attempt:
@@ -89,7 +99,22 @@ class Attempt:
                     yield process
 
 
-def plain_loop(loader, background, workers):
+def checkpoint_files(out, store):
+    """The names of the files in each checkpoint's folder."""
+    if store == "S3":
+        names = bucket().find(f"{url_of(out)}/checkpoints")
+    else:
+        names = [f"{at}/{name}" for at, _, files in os.walk(out / "checkpoints") for name in files]
+    paths = [path for path in map(Path, names) if path.parent.name != "shared"]
+    return [{p.name for p in paths if p.parent == at} for at in {path.parent for path in paths}]
+
+
+@functools.cache
+def bucket():
+    return s3.client(os.environ["AWS_ENDPOINT_URL"])
+
+
+def plain_loop(loader, background, workers, store):
     model, optimizer, data = build(workers, LOADERS[loader])
     for _ in range(EPOCHS):
         for batch in data:
@@ -119,7 +144,7 @@ def unbroken_run(out, setting):
 def broken_run(out, setting, duration, chance, tally, most_kills):
     attempts = []
     while True:
-        resumes = any(out.glob("checkpoints/0*"))
+        resumes = any("manifest.json" in files for files in checkpoint_files(out, setting[3]))
         attempt = Attempt(out, setting)
         attempts.append(attempt)
         # Short delays are made more likely, to land in the resume.
@@ -128,7 +153,8 @@ def broken_run(out, setting, duration, chance, tally, most_kills):
             tally["wrong exits"] += attempt.process.exitcode != 0
             break
         number, to_group = chance.choice([signal.SIGKILL, signal.SIGTERM]), chance.random() < 0.5
-        is_saving, is_training = (out / "checkpoints/.partial").exists(), attempt.is_training.value
+        is_saving = any("manifest.json" not in each for each in checkpoint_files(out, setting[3]))
+        is_training = attempt.is_training.value
         with suppress(ProcessLookupError):
             (os.killpg if to_group else os.kill)(attempt.process.pid, number)
         if not attempt.ends_within(PATIENCE):
@@ -136,7 +162,7 @@ def broken_run(out, setting, duration, chance, tally, most_kills):
         if attempt.process.exitcode == 0:
             break
         tally["wrong exits"] += attempt.process.exitcode not in (-number, 128 + number)
-        tally.update(["kills", number.name, f"with {setting[2]} workers"])
+        tally.update(["kills", number.name, f"with {setting[2]} workers", f"on {setting[3]}"])
         tally["to the whole group"] += to_group
         tally["during a save"] += is_saving
         tally["during a resume"] += resumes and not is_training
@@ -152,11 +178,15 @@ def torture(kills, seed, folder):
         unbroken, out = folder / f"unbroken-{number % len(SETTINGS)}", folder / str(number)
         if setting not in durations:
             durations[setting] = unbroken_run(unbroken, setting)
+            if setting[3] == "S3":  # What it must end with is the result on a disk.
+                unbroken_run(unbroken, (*setting[:3], "a disk"))
         most_kills = min(kills, tally["kills"] + max(2, kills // len(SETTINGS)))
         broken_run(out, setting, durations[setting], chance, tally, most_kills)
-        if not (out / "final.pt").exists():
+        if not out.with_suffix(".final").exists():
             raise RuntimeError(out.with_suffix(".stderr").read_text())
-        is_exact = torch.equal(torch.load(out / "final.pt"), expected)
+        if setting[3] == "S3":
+            bucket().get(url_of(out), str(out), recursive=True)
+        is_exact = torch.equal(torch.load(out.with_suffix(".final")), expected)
         tally["inexact runs"] += not (is_exact and torch.equal(best_in(out), best_in(unbroken)))
         tally["runs with a row lost or doubled"] += rows_in(out) != rows_in(unbroken)
         tally["runs"] += 1
@@ -170,7 +200,9 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork")  # For the loaders' workers too.
-    with tempfile.TemporaryDirectory() as folder:
+    s3.stay_on_loopback()
+    with tempfile.TemporaryDirectory() as folder, s3.server() as endpoint:
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
         tally = torture(arguments.kills, arguments.seed, Path(folder))
     for name in sorted(
         tally, key=lambda name: (name in FAULTS, name not in ("runs", "kills"), name)

@@ -9,7 +9,7 @@ from parts import read_rows, timeless
 from sink_parts import csv_rows, file_sinks, shown_in
 from torch import nn
 
-from stoker import Engine, Events, sinks
+from stoker import Engine, Events, distributed, sinks
 from stoker.extensions import Checkpoint, KeepBest, LogReport
 from stoker.media import Image, Vector
 
@@ -20,8 +20,10 @@ def script(out, killed_at=None, all_sinks=False, wrap=None, length=ITERATIONS, *
     """Returns the trainer, and a function that runs it and returns the weights."""
     seed_all(0)
     model = nn.Sequential(nn.Linear(64, 256).requires_grad_(False), nn.Dropout(), nn.Linear(256, 1))
-    model = model if wrap is None else wrap(model)
-    optimizer = torch.optim.SGD(model[2].parameters(), lr=0.01, momentum=0.5)
+    head, model = model[2], model if wrap is None else wrap(model)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.01, momentum=0.5)
+    if rank := distributed.rank():
+        seed_all(rank)
 
     def step(engine, batch):
         optimizer.zero_grad()

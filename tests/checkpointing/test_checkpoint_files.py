@@ -362,6 +362,21 @@ def test_tensors_of_any_kind_come_back(tmp_path, background, n):
     assert loaded["square"].data_ptr() != loaded["equal"].data_ptr()
 
 
+def test_a_tensor_on_rank_0s_own_gpu_goes_back_to_each_ranks_own(monkeypatch):
+    """On a simulated machine with two, whose second is this process's."""
+
+    def tag_of(index):
+        device = torch.device("cuda", index)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "is_cpu", False)
+            patch.setattr(torch.Tensor, "device", device)
+            return serialization.encode(torch.ones(1))[1]
+
+    monkeypatch.setattr(serialization, "has_device", lambda device: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 1)
+    assert (tag_of(1), tag_of(0)) == ("cuda", "cuda:0")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("background", [False, True])
 def test_a_run_on_a_gpu_resumes_with_its_random_stream_and_devices(tmp_path, background):

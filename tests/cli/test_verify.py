@@ -60,13 +60,13 @@ def verify(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_an_exact_script_leaves_no_file_and_reaches_no_server(verify, tmp_path):
+def test_an_exact_script_leaves_no_file_and_reaches_no_server(verify, tmp_path, url, proxy):
     limit = "trainer.extend(TimeLimit(0.001))\n"
     never = "trainer.add_event_handler(Events.EPOCH_COMPLETED(once=500), print)\n"
     timer = "began = {}\ntrainer.on(Events.EPOCH_STARTED)(lambda: began.update(at=time.time()))"
     with socket.create_server(("127.0.0.1", 0)) as server:
         sink = f"to=[sinks.Visdom('http://127.0.0.1', {server.getsockname()[1]})]"
-        status, said = verify("to=[]", sink, "# more", limit + never + timer)
+        status, said = verify("to=[]", sink, '"run"', f'"{url}"', "# more", limit + never + timer)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -76,7 +76,7 @@ def test_an_exact_script_leaves_no_file_and_reaches_no_server(verify, tmp_path):
     ]
     assert "not redirected" in said
     assert "Lost, with no effect on this short run: began" in said
-    assert files_in(tmp_path) == ["train.py"]
+    assert files_in(tmp_path) == ["train.py"] and proxy.requests == []
 
 
 def test_hidden_state_is_a_wrong_resume_with_its_path(verify):

@@ -1,4 +1,4 @@
-"""The job whose folders are in `fixtures/format-1`, with every built-in extension and file sink.
+"""The job whose folders are in `fixtures/format-*`, with every built-in extension and file sink.
 
 Its numbers are small multiples of powers of two, so every machine computes the same bits. To have
 a release write the folders, put its `src` on PYTHONPATH and run this file in the target folder:
@@ -7,6 +7,7 @@ a release write the folders, put its `src` on PYTHONPATH and run this file in th
     torchrun --nproc-per-node=2 released_job.py ddp fsdp
 """
 
+import io
 import random
 import sys
 from contextlib import suppress
@@ -120,10 +121,10 @@ def run(out, kind, epochs=EPOCHS, killed_at=None):
             {"model": model, "optimizer": optimizer}, trigger=(SAVED_AT, "iteration"), keep=1
         ),
     )
-    steps = []
+    steps = io.StringIO()  # A list would be state that a resume loses.
     trainer.state.pictures = 0
     trainer.add_event_handler(Events.ITERATION_COMPLETED(every=4), report_media)
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, steps.append, 1)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, steps.write, "|")
     trainer.add_event_handler(Events.ITERATION_STARTED(once=killed_at or 99), kill)
     with suppress(Killed):
         trainer.run(data, max_epochs=epochs)
@@ -131,10 +132,12 @@ def run(out, kind, epochs=EPOCHS, killed_at=None):
         name: (value.full_tensor() if kind == "fsdp" else value).tolist()
         for name, value in bare.state_dict().items()
     }
-    return weights, len(steps)
+    return weights, steps.tell()
 
 
 if __name__ == "__main__":
+    from released_job import run  # A checkpoint knows the script's code by its module's name.
+
     torch.set_num_threads(1)
     stoker.distributed.setup()
     for kind in sys.argv[1:]:

@@ -1,11 +1,16 @@
-"""Folders that da33741 wrote go on to the end that it reached. Warnings are errors here too."""
+"""Stored folders of each format go on to the end that they reached, without a warning."""
 
+import functools
+import itertools
+import json
 import shutil
 
 import pytest
 import released_job
+import shared_files_job
 import torch
-from parts import ROOT, files_in, read_rows, timeless
+from disk_faults import CHANGE, die, faulty, in_child
+from parts import ROOT, column, files_in, read_rows, timeless
 from ranks import launch
 from released_job import EPOCHS, SAVED_AT
 from sink_parts import pixels_of, shown_in
@@ -13,7 +18,6 @@ from sink_parts import pixels_of, shown_in
 from stoker import load_checkpoint, read_log
 from stoker.cli.main import main
 
-FIXTURES = ROOT / "tests/fixtures/format-1"
 KINDS = ["single", "ddp", "fsdp"]
 
 
@@ -36,9 +40,14 @@ def fsdp(out, rank):
     return go_on(out.parent, "fsdp")
 
 
+@pytest.fixture(scope="module", params=["format-1", "format-2"])
+def fixtures(request):
+    return ROOT / "tests/fixtures" / request.param
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = shutil.copytree(FIXTURES, tmp_path_factory.mktemp("released") / "runs")
+def folder(tmp_path_factory, fixtures):
+    folder = shutil.copytree(fixtures, tmp_path_factory.mktemp("released") / "runs")
     for kind in KINDS:
         shutil.copytree(folder / f"{kind}-finished", folder / f"{kind}-extended")
     return folder
@@ -89,9 +98,9 @@ def contents(out):
 @pytest.mark.parametrize(
     ("case", "steps"), [("stopped", 5 * EPOCHS - SAVED_AT), ("finished", 0), ("fresh", 5 * EPOCHS)]
 )
-def test_a_run_ends_as_it_did_in_the_release(ran, folder, case, steps):
+def test_a_run_ends_as_it_did_in_the_release(ran, fixtures, folder, case, steps):
     kind, ranks = ran
-    expected = contents(FIXTURES / f"{kind}-finished")
+    expected = contents(fixtures / f"{kind}-finished")
     assert [each[case] for each in ranks] == [(expected["objects"], steps)] * len(ranks)
     assert contents(folder / f"{kind}-{case}") == expected
 
@@ -103,10 +112,51 @@ def test_a_finished_run_is_extended_as_if_it_had_never_stopped(ran, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_readers_open_it(kind, tmp_path, capsys):
-    stopped = FIXTURES / f"{kind}-stopped"
+def test_the_readers_open_it(kind, fixtures, tmp_path, capsys):
+    stopped = fixtures / f"{kind}-stopped"
     assert [row["iteration"] for row in read_log(stopped)] == [3, 6, 9, 12]
     assert main(["show", str(stopped)]) == 0
     assert f"would go on from iteration {SAVED_AT}" in capsys.readouterr().out
     assert main(["report", str(stopped), "-o", str(tmp_path / "page.html")]) == 0
     assert "text 12" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize("is_at_url", [False, True])
+@pytest.mark.parametrize("name", ["local", "bucket"])
+def test_shared_files_open_where_they_were_and_where_they_are_copied_to(
+    name, is_at_url, tmp_path, url, bucket
+):
+    out = shutil.copytree(ROOT / "tests/fixtures/format-2-shared" / name, tmp_path / "run")
+    if is_at_url:
+        bucket.put(str(out), out := url, recursive=True)
+    saved, length = load_checkpoint(out)["model"], shared_files_job.LENGTH
+    assert saved["frozen"].equal(torch.arange(2048.0).view(32, 64).T)
+    assert saved["head"].sum() == sum(range(shared_files_job.SAVED_AT))
+    assert len(read_log(out)) >= shared_files_job.SAVED_AT
+    trainer, model = shared_files_job.run(out)
+    assert trainer.run_record.start == "resumed" and model.head.sum() == sum(range(length))
+    assert column(read_log(out), "loss") == [abs(batch - 100) for batch in range(length)]
+    assert torch.load(trainer.out / "best.pt")["head"].sum() == sum(range(150))
+
+
+def test_format_1_stays_until_a_checkpoint_of_format_2_is_whole(tmp_path):
+    def formats():
+        return [json.loads(path.read_text())["format"] for path in out.glob("*/*/manifest.json")]
+
+    def doomed(at):
+        with faulty(out / "checkpoints", CHANGE, at, die):
+            released_job.run(out, "single")
+
+    out, fixtures, seen = tmp_path / "run", ROOT / "tests/fixtures/format-1", []
+    expected = contents(fixtures / "single-finished")["objects"]
+    for at in itertools.count():
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(fixtures / "single-stopped", out)
+        code = in_child(functools.partial(doomed, at))
+        seen.append(sorted(formats()))
+        assert load_checkpoint(out)["model"]
+        if seen[-1] != [1]:
+            assert released_job.run(out, "single")[0] == expected
+        if code == 0 or 1 not in seen[-1]:
+            break
+    assert [each for each, _ in itertools.groupby(seen)] == [[1], [1, 2], [2]]

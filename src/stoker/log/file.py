@@ -15,6 +15,7 @@ from stoker.storage.folder import RunFolder
 from stoker.storage.retries import retry
 
 _SMALL_BYTES = 2**15
+_BYTES_PER_SECOND = 2**20  # Of the run, that rewriting the file may take.
 _NUMBER = r" *[-+]?(?:\d[\d,_]*(?:\.\d+)?(?:e[-+]\d+)?|nan|inf) *"
 
 
@@ -163,4 +164,5 @@ class LogFile:
             as_lines: list[Any] = [self._body, b"\n" if self._body else b""]
             pieces: list[Any] = as_lines if self._as_lines else [b"[\n", self._body, b"\n]\n"]
             self._folder.write_with(name, lambda file: file.writelines(pieces), sync=sync)
+            self._budget.charge(len(self._body) / _BYTES_PER_SECOND)
         self._written, self._synced = len(self._body), sync

@@ -17,6 +17,10 @@ class TimeBudget:
     def spent(self) -> bool:
         return time.perf_counter() < self._free_from
 
+    def charge(self, seconds: float) -> None:
+        """For a cost that the clock does not show, such as the load on a shared disk."""
+        self._free_from += seconds
+
     def __enter__(self) -> None:
         self._began = time.perf_counter()
 

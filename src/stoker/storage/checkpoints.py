@@ -110,8 +110,9 @@ class Checkpoints:
             self._passed_over.add(name)
 
     def last_serial(self) -> int:
-        """Unfinished ones count, since NFS may remember what a name led to."""
-        return max((s.serial for s in map(stored_as, self._contents()) if s), default=0)
+        """The user's files count, and unfinished ones: NFS may remember what a name led to."""
+        names = [*self._contents(), *disk.names_in(self.folder)]
+        return max((s.serial for s in map(stored_as, names) if s), default=0)
 
     def clear_up(self) -> None:
         """Delete what a killed run was writing or deleting."""
@@ -168,7 +169,7 @@ class Checkpoints:
     def discard(self, name: str) -> None:
         """On rank 0, after a save has failed."""
         with suppress(OSError):
-            self._remove(name)
+            self.delete(name, None)
 
     def delete(self, name: str, content: Manifest | None) -> None:
         """One without a whole manifest goes only if it is marked as Stoker's."""

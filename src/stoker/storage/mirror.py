@@ -21,6 +21,7 @@ from stoker.storage.workers import for_each
 EARLIER, LOCK, STARTS = "earlier", ".lock", ".starts"
 
 _NOT_MIRRORED = (checkpoints.FOLDER, STARTS, patches.FOLDER)
+_BYTES_PER_SECOND = 2**17  # Of the run, that sending grown files whole may take.
 _CLOCK_TICK_NS = 2 * 10**9  # The coarsest that a file system has.
 
 
@@ -147,6 +148,7 @@ class Mirror:
             for_each(group - grown, self._upload)
             with self._budget:
                 for_each(group & grown, self._upload)
+        self._budget.charge(sum(self._known[n].version.size for n in grown) / _BYTES_PER_SECOND)
         for_each(gone, self._delete)
         if catches_up:
             for_each(self._patches, self._remote.delete)

@@ -12,10 +12,10 @@ from stoker.storage.manifest import is_inside
 from stoker.storage.retries import retry
 
 FOLDER = ".patches"
-LEAST_BYTES = 2**16
+LEAST_BYTES = 2**14
 """A smaller file is always sent whole."""
 
-_CHUNK, _MOST_BYTES = 2**14, 2**26
+_CHUNK, _MOST_BYTES = 2**12, 2**26
 
 
 class Version(NamedTuple):
