@@ -3,11 +3,13 @@
 import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -435,3 +437,12 @@ def test_a_back_end_with_folders_works_too(expected, new_machine, tmp_path):
     trainer, run = script(url, all_sinks=True)
     assert (run(), results_in(trainer.out, True)) == expected
     assert timeless(read_log(url)) == expected[1]["log"]
+
+
+def test_the_retries_of_gcsfs_get_a_generator_of_their_own(monkeypatch, tmp_path):
+    """In place of its module, which pauses for `random.random()` seconds and more."""
+    module = types.SimpleNamespace(random=random)
+    monkeypatch.setitem(sys.modules, "gcsfs.retry", module)
+    echo(out=f"memory://{tmp_path.name}/run").run([1.0])
+    before = random.getstate()
+    assert 0 <= module.random.random() < 1 and random.getstate() == before

@@ -3,6 +3,8 @@
 import errno
 import os
 import posixpath
+import random
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -218,6 +220,8 @@ def _connect(url: str) -> tuple[Any, str]:
         given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = given | {"retries": {"total_max_attempts": 1, "mode": "legacy"}}
     system, root = fsspec.core.url_to_fs(url, **options)
+    if retries := sys.modules.get("gcsfs.retry"):  # So do these, which cannot be turned off.
+        vars(retries)["random"] = random.Random()
     return system, root.rstrip("/")
 
 
