@@ -92,7 +92,7 @@ def test_json_lines_may_be_torn_anywhere(after, tmp_path):
         ('{\n  "lr": 0.1\n}', "one JSON object"),
         ("[1, 2]", "row 1 is 1"),
         ('{"a": 1}\n[2]', r"row 2 is \[2\]"),
-        ("epoch,loss\n1,2", "begins with 'epoch,loss"),
+        ("id,label\n1,2", "begins with 'id,label.* a column epoch, iteration or step"),
         ("- a: [1\n", "not YAML"),
         (b"PK\x03\x04\x80\xff", "not UTF-8 text"),
         ('[{"caf\xe9": 1}]'.encode("latin-1"), "not UTF-8 text, from byte 6"),

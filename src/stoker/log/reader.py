@@ -1,4 +1,4 @@
-"""Finds and reads a log: Stoker's own, Chainer's, or that of pytorch-pfn-extras."""
+"""Finds and reads a log: Stoker's own, or that of another training library."""
 
 import codecs
 import io
@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stoker.log import counters, limits
+from stoker.log.csv_rows import COUNTER_KEYS, csv_rows, find_delimiter
 from stoker.log.rows import Row
 from stoker.messages import describe, suggestion
 from stoker.storage.checkpoints import FOLDER
@@ -21,22 +23,26 @@ from stoker.storage.tables import from_lines, to_lines
 _USUAL = ("log", "log.jsonl", "log.json")
 _LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml)?", re.IGNORECASE)
 _OTHER_SUFFIXES = (".csv", ".txt", ".png", ".svg", ".pdf", ".html", ".pt", ".log")
-_MAX_BYTES = 1 << 30
+_TRAINER_STATE, _USUAL_TABLES = "trainer_state.json", ("log.csv", "metrics.csv")
+_TABLE = re.compile(r"(?!\.)[^/]*\.(?:csv|tsv|log)", re.IGNORECASE)  # Keras suggests training.log.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
-_EXPECTED = "A log is a JSON array of objects, or has a JSON object on each line."
+_EXPECTED = (
+    "A log is a JSON array of objects, has a JSON object on each line, or is a CSV with a column "
+    "epoch, iteration or step."
+)
 _ONE_OBJECT = f"it holds one JSON object. {_EXPECTED}"
-_COUNTER_KEYS = {"epoch", "iteration", "step", "global_step"}
 
 
 def read_log(path: str | os.PathLike[str]) -> list[Row]:
     """The rows of a run's folder or URL, or of a log file, with non-finite numbers as floats.
 
-    The run may still be training. The rows are ready for a table::
+    It also reads the logs of Lightning, Keras and Hugging Face's `Trainer`, and gives them Stoker's
+    `epoch` and `iteration`. The run may still be training. The rows are ready for a table::
 
         pandas.DataFrame(read_log("runs/digits"))
 
-    Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is not a log or is
-    larger than 1 GiB.
+    Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is not a log, is
+    ambiguous, or is beyond the limits: 1 GiB, 50 million values and 100 levels of nesting.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
@@ -80,17 +86,23 @@ def _read(file: Path) -> list[Row]:
     try:
         return _rows(file)
     except RecursionError:
-        raise ValueError(f"{file} is nested too deeply to be a log.") from None
+        cause = limits.TOO_DEEP
+    except MemoryError:
+        cause = "it is too large for this machine's memory."
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{file} is not {error.encoding.upper()} text, from byte {error.start}. {_EXPECTED}"
+            f"{file} is not {error.encoding.upper()} text, from byte {error.start}. If it is a "
+            "log, save it as UTF-8."
         ) from None
     except ValueError as error:
-        raise ValueError(f"{file} cannot be read as a log: {error}") from None
+        cause = str(error)
+    raise ValueError(f"{file} cannot be read as a log: {cause}")
 
 
 def find_log(place: Opened) -> Opened:
     """The log that a place means: the file itself, or the one in a run's folder."""
+    if place.remote and place.path.is_dir() and not any(map(_is_named_log, logs_in(place.path))):
+        place.fetch(lambda name: bool(_TABLE.fullmatch(name)))
     file = _find(place.path)
     return place if file == place.path else place.child(file.name)
 
@@ -106,66 +118,117 @@ def _find(path: Path) -> Path:
             return path / name
     found = logs_in(path)
     # Settings are often kept beside a log, as in args.json.
-    found = [log for log in found if "log" in log.stem.lower() or log.suffix == ".jsonl"] or found
+    found = list(filter(_is_named_log, found)) or found
+    found = [log for log in found if log.name != _TRAINER_STATE] or found
     # Of the files of a template such as "log_{epoch}", the largest has all rows.
-    if len({re.sub(r"[\d.]+", "0", log.name) for log in found}) == 1:
+    if len({re.sub(r"[\d.]+", "0", log.name) for log in found}) == 1 and not _is_table(found[0]):
         return max(found, key=lambda log: log.stat().st_size)
+    if len(found) == 1:
+        return found[0]
     if found:
         names = [log.name for log in found[:8]]
         raise ValueError(f"{path} holds several logs, {names}. Name one, such as {found[0]}.")
-    runs = sorted(log.parent for name in _USUAL for log in path.glob(f"*/{name}"))
+    usual = (*_USUAL, _TRAINER_STATE, *_USUAL_TABLES)
+    runs = sorted(log.parent for name in usual for log in path.glob(f"*/{name}"))
     advice = f"It holds runs: name one, such as {runs[0]}." if runs else "Name the log's file."
     raise FileNotFoundError(f"{path} holds no file called log, log.jsonl or the like. {advice}")
 
 
 def logs_in(folder: Path) -> list[Path]:
-    """The files in the folder that are named like logs."""
-    likely = [path for path in folder.iterdir() if _LIKELY.fullmatch(path.name)]
+    """The files in the folder that are named like logs. Tables count only if there is no other."""
+    files = sorted(folder.iterdir())
+    likely = [path for path in files if _LIKELY.fullmatch(path.name) and path.is_file()]
     if read_record(folder) is not None:
         likely = [path for path in likely if path.name != RECORD]
-    return sorted(path for path in likely if path.suffix not in _OTHER_SUFFIXES and path.is_file())
+    likely = [path for path in likely if path.suffix not in _OTHER_SUFFIXES]
+    if any(map(_is_named_log, likely)) or not (tables := list(filter(_is_table, files))):
+        return likely
+    tables = [path for path in tables if path.name in _USUAL_TABLES] or tables
+    return list(filter(_has_rows, likely)) or tables
+
+
+def _is_named_log(file: Path) -> bool:
+    is_named = "log" in file.stem.lower() or file.suffix == ".jsonl" or file.name == _TRAINER_STATE
+    return is_named and not _TABLE.fullmatch(file.name)
+
+
+def _is_table(file: Path) -> bool:
+    """By its header, since predictions and data are kept as CSV too."""
+    if not (_TABLE.fullmatch(file.name) and file.is_file()):
+        return False
+    with open(file, "rb") as stream:
+        return find_delimiter(_decoded(stream.read(2**16), errors="replace")) is not None
+
+
+def _has_rows(file: Path) -> bool:
+    with suppress(ValueError):
+        return bool(_read(file))
+    return False
+
+
+def _decoded(content: bytes, errors: str = "strict") -> str:
+    # Incremental, because a line may be torn inside a character. A crash may leave zeros.
+    text = codecs.getincrementaldecoder(json.detect_encoding(content))(errors).decode(content)
+    return io.StringIO(text.rstrip("\0"), newline=None).read()
 
 
 def _rows(file: Path) -> list[Row]:
     if not file.is_file():
         raise ValueError("it is not a regular file.")
-    if (size := file.stat().st_size) > _MAX_BYTES:
-        raise ValueError(f"it has {size / 2**30:.1f} GiB, and the limit is 1 GiB.")
-    content = file.read_bytes()
-    # Incremental, because a line may be torn inside a character. A crash may leave zeros.
-    text = codecs.getincrementaldecoder(json.detect_encoding(content))().decode(content)
-    text = io.StringIO(text.rstrip("\0 \t\r\n"), newline=None).read()
+    limits.check_size(file.stat().st_size)
+    limits.check_value_count(content := file.read_bytes())
+    text = _decoded(content)
     del content
 
-    rows: Any
-    match text.lstrip()[:1]:
+    start = text.lstrip()[:30]
+    if not start.startswith(("[", "{", "- ")) and (delimiter := find_delimiter(text)):
+        rows = counters.from_table(*csv_rows(text, delimiter))
+        limits.check_depth(rows)
+        return rows
+    text = text.rstrip("\0 \t\n")
+    match start[:1]:
         case "[":
-            rows = _array(text)
+            rows = _checked(_document(text))
+        case "{" if (history := _log_history(text)) is not None:
+            rows = counters.from_trainer_state(_checked(history))
         case "{":
-            rows = _lines(text)
-            if file.suffix == ".json" and len(rows) == 1 and not rows[0].keys() & _COUNTER_KEYS:
+            rows = _checked(_lines(text))
+            if file.suffix == ".json" and len(rows) == 1 and not rows[0].keys() & COUNTER_KEYS:
                 raise ValueError(_ONE_OBJECT)  # Settings, as in args.json.
-        case "-" if text.lstrip().startswith("- "):
-            rows = _yaml(text)
+        case "-" if start.startswith("- "):
+            rows = _checked(_yaml(text))
         case "" if file.suffix == ".jsonl":
             rows = []
         case "":
             raise ValueError("it is empty.")
         case _:
-            raise ValueError(f"it begins with {text.lstrip()[:30]!r}. {_EXPECTED}")
+            raise ValueError(f"it begins with {start.rstrip()!r}. {_EXPECTED}")
+    has_non_finite = any(f'"{word}"' in text for word in _NON_FINITE)
+    return [_parse_non_finite(row) for row in rows] if has_non_finite else rows
+
+
+def _checked(rows: list[Any]) -> list[Row]:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise ValueError(f"row {number} is {describe(row)}. {_EXPECTED}")
-    has_non_finite = any(f'"{word}"' in text for word in _NON_FINITE)
-    return [_parse_non_finite(row) for row in rows] if has_non_finite else list(rows)
+    limits.check_depth(rows)
+    return rows
 
 
-def _array(text: str) -> Any:
+def _log_history(text: str) -> list[Any] | None:
+    """The rows of a Hugging Face `Trainer`, if the text is its state."""
+    if '"log_history"' not in text or '\n{"' in text:  # The latter has an object on each line.
+        return None
+    history = _document(text).get("log_history")
+    return history if isinstance(history, list) else None
+
+
+def _document(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         if _is_truncated(error):
-            raise ValueError(f"its array is cut short, at line {error.lineno}.") from None
+            raise ValueError(f"it is cut short, at line {error.lineno}.") from None
         raise ValueError(_syntax_error(error, error.lineno)) from None
 
 
@@ -191,6 +254,7 @@ def _yaml(text: str) -> Any:
     except ModuleNotFoundError:
         raise ValueError("it is YAML, which needs a package: pip install pyyaml") from None
     try:
+        limits.check_yaml(len(text), yaml.parse(text, yaml.SafeLoader))
         rows = yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise ValueError(f"it is not YAML: {' '.join(str(error).split())}") from None
