@@ -1,12 +1,13 @@
 """The interface between a log and the places that its rows are sent to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
 from stoker.storage.folder import RunFolder
+from stoker.storage.record import RunRecord, RunStatus
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Run:
     """`engine.files`, which writes atomically and moves another run's files aside."""
     own_outputs: frozenset[str]
     """The `output_name`s that this run wrote before. A file of any other name is not this run's."""
+    _record: RunRecord = field(default_factory=RunRecord, repr=False, compare=False)
+
+    @property
+    def status(self) -> RunStatus:
+        """As in `run.json`. In `Sink.close` it tells how the run has ended."""
+        return self._record.status
 
 
 class Sink:

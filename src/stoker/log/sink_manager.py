@@ -107,7 +107,7 @@ class SinkManager:
         record, files = engine.run_record, engine.files
         own = frozenset(() if is_foreign_folder else self._written)
         name = None if engine.out is None else files.root.name
-        run = Run(record.id, name, record.config, engine.out, files, own)
+        run = Run(record.id, name, record.config, engine.out, files, own, record)
         self._written = sorted({*own, *self._outputs})
         self._loaded_states, self._opened_at = None, time.perf_counter()
         owed, self._owed = self._owed, {}

@@ -1,0 +1,162 @@
+"""The base class of the sinks that send the log to an experiment tracker."""
+
+import atexit
+import os
+import re
+import time
+from collections import deque
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+from stoker.log.formatting import utf8
+from stoker.log.rows import Row
+from stoker.log.sink import Run, Sink
+from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender, seconds_of, step_of
+from stoker.log.trackers.tracker import Point
+from stoker.media import Histogram, Image, Media, Text, Vector, kind_of
+from stoker.messages import printable, say, warn
+from stoker.plotting.columns import NUMBER_TYPES, as_float, is_wanted
+from stoker.reporting.keys import Keys, KeysLike
+from stoker.storage.config import without_passwords
+
+_WAIT_VARIABLE, _WAIT_SECONDS = "STOKER_TRACKER_SECONDS", "30"
+_BYTES_PER_POINT = 2**10  # What Python needs around the data of one row's media.
+
+_senders: dict[str, tuple[Sender, set["TrackerSink"]]] = {}
+"""By destination. Two logs of one run share a sender, or each would create the remote run."""
+
+
+class TrackerSink(Sink):
+    """A subclass names its client's package and its `Tracker`, and defines `_destination`."""
+
+    media_types = (Image, Vector, Histogram, Text)
+    lightweight = is_remote = True
+    _package: str
+    _tracker: str
+    _media_can_wait = False
+
+    def __init__(self, keys: KeysLike) -> None:
+        self._keys = Keys(keys)
+        self.key_patterns = self._keys.patterns or ["*"]
+        self._sender: Sender | None = None
+        spec = find_spec(self._package)
+        if spec is None or spec.origin is None:  # A folder of runs called wandb is no package.
+            raise ModuleNotFoundError(
+                f"the {type(self).__name__} sink needs the package {self._package}: pip install "
+                f"{self._package}",
+                name=self._package,
+            )
+        seconds = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
+        if not re.fullmatch(r"\d+\.?\d*", seconds):
+            raise ValueError(
+                f"{_WAIT_VARIABLE} is {seconds!r}, not a number of seconds such as 60."
+            )
+        self._longest_wait = float(seconds)
+
+    def open(self, run: Run, rows: list[Row]) -> None:
+        name, options, environment = self._destination(run)
+        start = (self._tracker, run.id, name and utf8(name).decode(), run.config or {})
+        self._key = repr((start, options))
+        if self._key not in _senders:
+            start_with_options = (*start, options | {"has_rows": bool(rows)})
+            sender = Sender(
+                start_with_options, environment, self._media_can_wait, self._longest_wait
+            )
+            _senders[self._key] = sender, set()
+        self._sender, sinks = _senders[self._key]
+        sinks.add(self)
+        self._run, self._count, self._warned = run, len(rows), set[str]()
+        self._is_wanted = cache(partial(is_wanted, keys=self._keys))
+        origin = time.time() - seconds_of(rows[-1] if rows else {})
+        self._feed = Feed(deque(rows), self._numbers_of, origin)
+        self._sender.feeds.append(self._feed)
+        atexit.register(self.close)  # A paused run may never go on.
+
+    def __call__(self, row: Row) -> None:
+        if (sender := self._sender) is None:
+            return
+        self._count += 1
+        self._feed.origin = (now := time.time()) - seconds_of(row)
+        if keys := [key for key, v in row.items() if type(v) is not float and isinstance(v, Media)]:
+            media, size = {}, _BYTES_PER_POINT
+            try:
+                for key in filter(self._keys.__contains__, keys):
+                    media[key] = kind_of(row[key]), (data := _plain(row[key]))
+                    size += getattr(data, "nbytes", len(data)) + _BYTES_PER_POINT
+            finally:  # The rest of the row is still sent.
+                point = Point(step_of(row, self._count - 1), now, {}, media)
+                plain = {key: value for key, value in row.items() if key not in keys}
+                sender.add_with_media(self._feed, plain, point, size)
+        else:
+            sender.add(self._feed, row)
+        if sender.warnings:
+            self._warn_of_refusals(sender)
+        if sender.trouble is not None and "behind" not in self._warned:
+            self._warn(
+                "behind",
+                f"cannot keep its tracker up to date: {_short(sender.trouble)}. The run goes on, "
+                f"and the tracker gets all numbers and the latest {MEDIA_BYTES >> 20} MiB of media "
+                "once it can take them.",
+            )
+
+    def flush(self) -> None:
+        if self._sender is not None:
+            self._sender.flush()
+
+    def close(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender is None:
+            return
+        atexit.unregister(self.close)
+        (sinks := _senders[self._key][1]).remove(self)
+        if sinks:
+            return
+        del _senders[self._key]
+        reason = sender.finish(self._run.status)
+        self._warn_of_refusals(sender)
+        if reason is not None:
+            problem = (
+                f"has given up on its tracker, which may lack rows: {_short(reason)}. The log has "
+                f"them, and a resumed or longer run sends them. {_WAIT_VARIABLE} sets the wait."
+            )
+            if not self._warn("behind", problem):
+                say(f"The sink {type(self).__name__} {problem}")
+
+    def _destination(self, run: Run) -> tuple[str | None, dict[str, Any], dict[str, str]]:
+        """The remote run's name, the `Tracker`'s options, and the environment of its process."""
+        raise NotImplementedError
+
+    def _numbers_of(self, row: Row) -> dict[str, float]:
+        """Called in the sender's thread, while a handler may still edit the row."""
+        return {
+            key: value if type(value) is float else as_float(value)
+            for key, value in row.copy().items()
+            if isinstance(value, NUMBER_TYPES) and self._is_wanted(str(key))
+        }
+
+    def _warn_of_refusals(self, sender: Sender) -> None:
+        while sender.warnings:
+            self._warn("refused", f"{_short(sender.warnings.popleft())}. The rest is sent.")
+
+    def _warn(self, topic: str, problem: str) -> bool:
+        """Returns whether this was the first warning on the topic, which alone is given."""
+        if is_first := topic not in self._warned:
+            self._warned.add(topic)
+            warn(f"the sink {type(self).__name__} {problem}")
+        return is_first
+
+
+def _plain(value: Any) -> Any:
+    """A copy on the CPU that can be read without torch."""
+    if isinstance(value, Image):
+        pixels = value.pixels()
+        return (pixels[..., 0] if pixels.shape[2] == 1 else pixels).copy()
+    if isinstance(value, Histogram):
+        return [each.tolist() for each in value.bins()]
+    return utf8(value.value).decode() if isinstance(value, Text) else value.numpy().copy()
+
+
+def _short(reason: str) -> str:
+    text = printable(without_passwords(" ".join(reason.split()))).rstrip(".")
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
