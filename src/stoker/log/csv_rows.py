@@ -6,8 +6,9 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.log.rows import Row
 from stoker.messages import describe
@@ -23,7 +24,8 @@ _ESCAPED_FORMULA = re.compile(r"'\s*[-+=@]")
 _DAMAGED_NUMBER = re.compile(r"[-+\u2212(]?[.,]?\d|#")
 
 
-class _Notation(NamedTuple):
+@dataclass(eq=False)
+class _Notation:
     pattern: re.Pattern[str]
     to_python: dict[int, str | None]
 

@@ -47,12 +47,7 @@ class TrackerSink(Sink):
                 f"{self._package}",
                 name=self._package,
             )
-        seconds = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
-        if not re.fullmatch(r"\d+\.?\d*", seconds):
-            raise ValueError(
-                f"{_WAIT_VARIABLE} is {seconds!r}, not a number of seconds such as 60."
-            )
-        self._longest_wait = float(seconds)
+        _longest_wait()
 
     def open(self, run: Run, rows: list[Row]) -> None:
         name, options, environment = self._destination(run)
@@ -60,9 +55,7 @@ class TrackerSink(Sink):
         self._key = repr((start, options))
         if self._key not in _senders:
             start_with_options = (*start, options | {"has_rows": bool(rows)})
-            sender = Sender(
-                start_with_options, environment, self._media_can_wait, self._longest_wait
-            )
+            sender = Sender(start_with_options, environment, self._media_can_wait, _longest_wait())
             _senders[self._key] = sender, set()
         self._sender, sinks = _senders[self._key]
         sinks.add(self)
@@ -145,6 +138,13 @@ class TrackerSink(Sink):
             self._warned.add(topic)
             warn(f"the sink {type(self).__name__} {problem}")
         return is_first
+
+
+def _longest_wait() -> float:
+    seconds = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
+    if not re.fullmatch(r"\d+\.?\d*", seconds):
+        raise ValueError(f"{_WAIT_VARIABLE} is {seconds!r}, not a number of seconds such as 60.")
+    return float(seconds)
 
 
 def _plain(value: Any) -> Any:

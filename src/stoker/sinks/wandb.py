@@ -47,6 +47,7 @@ class WandB(TrackerSink):
             init = {"mode": "disabled"}
         elif active is not None:
             joined = pickle.dumps(active)  # W&B's way to share a run with another process.
+            environment["WANDB_X_FILES_DIR"] = active.dir  # It does not bring its folder along.
         if joined is None:
             environment.pop("WANDB_SERVICE", None)  # The script's would wait for the run at exit.
         return run.name, {"init": init, "joined": joined}, environment

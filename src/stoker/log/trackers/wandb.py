@@ -1,7 +1,6 @@
 """A run on Weights & Biases."""
 
 import html
-import json
 import os
 import pickle
 import re
@@ -49,9 +48,10 @@ class WandBTracker(Tracker):
             if not init.keys() & {"resume_from", "fork_from"}:
                 init.setdefault("resume", os.environ.get("WANDB_RESUME", "allow"))
             run = wandb.init(**{"name": os.environ.get("WANDB_NAME", self.name)} | init)
+        self._last_iteration, self._next_step = -1, run.step
         # Steps in a run that the user has chosen may be another training's.
-        is_ours = self.options["has_rows"] or run.id == self.run_id
-        self._last_iteration, self._next_step = _position(run) if is_ours else (-1, run.step)
+        if self.options["has_rows"] or run.id == self.run_id:
+            self._read_position(run)
         self._had_steps, self._step = self._next_step, -1
         run.define_metric(_AXIS, hidden=True)
         self._run = run
@@ -84,6 +84,18 @@ class WandBTracker(Tracker):
         else:
             self._run.finish(_EXIT_CODES.get(status, _INTERRUPTED))
 
+    def _read_position(self, run: Any) -> None:
+        """The last iteration that the run has, and its next step. Offline, only its files know."""
+        if isinstance(iteration := run.summary.get(_AXIS), int):
+            self._last_iteration = iteration
+        elif run.offline:
+            for file in Path(run.dir).parent.parent.glob(f"*/run-{run.id}.wandb"):
+                for iteration, step in _logged(file):
+                    self._last_iteration = max(self._last_iteration, iteration)
+                    self._next_step = max(self._next_step, step + 1)
+        elif not self._is_joined:
+            self._last_iteration = self._next_step - 1
+
     def _name(self, key: str, accepted: re.Pattern[str]) -> str:
         name = key if accepted.fullmatch(key) else renamed(key)
         if name not in self._names and name != _AXIS:
@@ -103,18 +115,12 @@ def _wrapped(kind: str, data: Any) -> Any:
     return data.tolist()
 
 
-def _position(run: Any) -> tuple[int, int]:
-    """The last iteration that the run has, and its next step. Offline, only its files know."""
-    iteration, step = run.summary.get(_AXIS), run.step
-    if not isinstance(iteration, int) and run.offline:
-        iteration = -1
-        for file in Path(run.dir).parent.parent.glob(f"*/run-{run.id}.wandb"):
-            for history in (Record.FromString(record).history for record in _records(file)):
-                for item in history.item:
-                    if _AXIS in (item.key, *item.nested_key[:1]):
-                        iteration = max(iteration, json.loads(item.value_json))
-                        step = max(step, history.step.num + 1)
-    return iteration if isinstance(iteration, int) else step - 1, step
+def _logged(path: Path) -> Iterator[tuple[int, int]]:
+    """The iteration and the step of each row in a run's file."""
+    for history in (Record.FromString(record).history for record in _records(path)):
+        for item in history.item:
+            if _AXIS in (item.key, *item.nested_key[:1]) and item.value_json.isdigit():
+                yield int(item.value_json), history.step.num
 
 
 def _records(path: Path) -> Iterator[bytes]:
