@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from stoker.reporting.reports import report
     from stoker.reporting.window import Window
     from stoker.supervised.evaluator import create_supervised_evaluator
+    from stoker.supervised.inference import evaluate, predict
+    from stoker.supervised.lr_finder import find_lr
     from stoker.supervised.trainer import create_supervised_trainer
+    from stoker.supervised.update_trainer import create_trainer
 
 __all__ = [
     "Engine", "EventEnum", "Events", "Extension", "Priority", "RemovableEventHandle", "State",
-    "Window", "create_supervised_evaluator", "create_supervised_trainer", "data", "distributed",
-    "extensions", "live", "load_checkpoint", "media", "read_log", "report", "rnn", "sinks",
-    "solvers",
+    "Window", "create_supervised_evaluator", "create_supervised_trainer", "create_trainer", "data",
+    "distributed", "evaluate", "extensions", "find_lr", "live", "load_checkpoint", "media",
+    "predict", "read_log", "report", "rnn", "sinks", "solvers",
 ]  # fmt: skip
 
 _DEFINED_IN = {
@@ -33,7 +36,10 @@ _DEFINED_IN = {
     "reporting.reports": ["report"],
     "reporting.window": ["Window"],
     "supervised.evaluator": ["create_supervised_evaluator"],
+    "supervised.inference": ["evaluate", "predict"],
+    "supervised.lr_finder": ["find_lr"],
     "supervised.trainer": ["create_supervised_trainer"],
+    "supervised.update_trainer": ["create_trainer"],
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for valid.

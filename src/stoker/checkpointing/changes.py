@@ -1,6 +1,7 @@
 """Finds and applies the script's changes to its optimizers, schedulers and frozen layers."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from stoker.checkpointing.checksum import sampled_checksum
 from stoker.checkpointing.discovery import steps_due
 from stoker.checkpointing.mapped import copy_into
 from stoker.checkpointing.objects import Match, Matches, SavedObjects
-from stoker.checkpointing.optimizers import options_of, schedulers_in, set_option
+from stoker.checkpointing.optimizers import ONE_CYCLE_RATES, options_of, schedulers_in, set_option
 from stoker.checkpointing.serialization import is_same
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine
@@ -151,7 +152,8 @@ class Changes:
             return
         for group, first, is_new in zip(optimizer.param_groups, firsts, new_rates, strict=False):
             if is_new or is_new_schedule:
-                set_option(group, "lr", first["lr"])
+                for key in first.keys() & {"lr", *ONE_CYCLE_RATES}:
+                    set_option(group, key, first[key])
         _step_again(steps, self._script.states)
         for extension in engine.extensions:
             is_reset = [is_new or is_new_schedule for is_new in new_rates]
@@ -259,9 +261,10 @@ def _has_new_function(scheduler: Any) -> bool:
     """A `LambdaLR`'s function is not in its state, so ask it for the rate that it last gave."""
     with warnings.catch_warnings(action="ignore"):
         return any(
-            list(map(float, each.get_lr())) != list(map(float, scheduler_rates(each)))
+            not math.isclose(now, then, rel_tol=1e-12)  # A plateau has scaled both, and rounded.
             for each in schedulers_within(scheduler)
             if type(each).get_lr is LambdaLR.get_lr and each.last_epoch > 0
+            for now, then in zip(each.get_lr(), scheduler_rates(each), strict=False)
         )
 
 

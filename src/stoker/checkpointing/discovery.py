@@ -110,8 +110,8 @@ def check_handlers(engine: Engine) -> None:
         if hasattr(type(owner := owner_of(entry.handler)), "lr_suggestion"):
             raise RuntimeError(
                 f"{type(owner).__name__} is attached to an engine that has a Checkpoint, so its "
-                "search would be saved as the run. Give it an engine of its own, without "
-                "extensions: find_lr = Engine(step), and then finder.attach(find_lr, ...)."
+                "search would be saved as the run. Use stoker.find_lr(trainer, model, optimizer, "
+                "data), or give the finder an engine of its own, without extensions."
             )
 
 

@@ -23,7 +23,7 @@ from stoker.checkpointing.settings import AllowChanges
 from stoker.checkpointing.signals import Signals
 from stoker.checkpointing.source import Source, own_source, parent_source
 from stoker.checkpointing.writer import Writer
-from stoker.engine import Engine, RunHook, StopRequest
+from stoker.engine import EndEvents, Engine, RunHook, StopRequest
 from stoker.events import CountFilter, EventEnum, Events
 from stoker.messages import say, warn
 from stoker.reporting.reports import reporting_to
@@ -205,14 +205,15 @@ class CheckpointManager(RunHook):
         return source
 
     def _until_save(self, engine: Engine) -> float:
-        """The iterations before the next one that a trigger saves, as far as can be told."""
+        """The batches before the last one that a trigger's next save follows, if it can be told."""
         entries = engine.dispatcher.entries(Events.ITERATION_COMPLETED)
         filters = [e.filter for e in entries if e.owner and e.owner.run_hook is self]
         done = engine.state.iteration
         due = [f.next_due(done) if isinstance(f, CountFilter) else done + 1 for f in filters]
         length = engine.state.epoch_length or math.inf
         left = (length - engine.loop.state.epoch_iteration) or length
-        return min([*due, done + left]) - done - 1
+        size, taken = engine.loop.fetcher.group_size or 1, engine.loop.fetcher.taken
+        return (min([*due, done + left]) - done) * size - taken % size - 1
 
     def _announce_saves(self, engine: Engine) -> None:
         while self._writer.committed:
@@ -269,7 +270,8 @@ class CheckpointManager(RunHook):
 
     def _save(self, engine: Engine, status: Status, waits: bool) -> None:
         self.wait(engine)  # So that SAVED has fired before its checkpoint can be pruned.
-        self._write(engine, self._collect(engine, status), waits)
+        with engine.dispatcher.around("Checkpoint"):
+            self._write(engine, self._collect(engine, status), waits)
         if waits or not self.options.background:
             self._announce_saves(engine)
 
@@ -322,5 +324,7 @@ def _has_work_at_end(engine: Engine) -> bool:
     """Whether work that may take long, fail or change the model comes before the last save."""
     if engine.ranks.coordinator.size > 1 or engine.loop.state.ends_epoch:
         return True  # Another rank may have some, or triggers may be waiting.
+    if engine.dispatcher.entries(EndEvents.COMPLETING):
+        return True
     entries = engine.dispatcher.entries(Events.TERMINATE | Events.COMPLETED)
     return any(e.owner is None or e.owner.modifies_objects or e.handler is e.owner for e in entries)

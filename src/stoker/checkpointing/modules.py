@@ -70,7 +70,7 @@ class ModuleAdapter(Adapter):
             path, _, key = name.rpartition(".")
             if path in modules and not extras["other_layers"]:
                 _resize_buffer(modules[path], key, state.get(name))
-        self._load_weights(decode(state))
+        self.load_weights(decode(state))
         set_held_gradients(sharded_modules([self.holder]), extras.get("held", {}))
 
     def _buffers(self) -> set[str]:
@@ -81,7 +81,7 @@ class ModuleAdapter(Adapter):
             for name, _ in internals.buffers_of(module).items()
         }
 
-    def _load_weights(self, state: Mapping[str, Any]) -> None:
+    def load_weights(self, state: Mapping[str, Any]) -> None:
         bare, present = self._bare, self.holder.state_dict(keep_vars=True)
         wrapped = {bare(name): name for name in present}
         renamed = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())

@@ -55,7 +55,13 @@ class Matches(NamedTuple):
     found: list[Match]
     gained: list[adapters.Adapter]  # The script's, which the checkpoint lacks.
     lost: list[str]  # The labels of the reverse.
-    files: dict[str, str]  # The name that each saved file of an extension has now.
+    files: dict[str, str]  # The name that each file that an extension had claimed has now.
+    owners: list[tuple[Extension, list[str]]]  # With the names of the files that each owned.
+
+    def file_names(self, engine: Engine) -> dict[str, str]:
+        """`files`, and the owned ones. Call it after the load, on which their names may depend."""
+        pairs = (zip(then, _owned_names(engine, it), strict=False) for it, then in self.owners)
+        return self.files | dict(itertools.chain(*pairs))
 
 
 class Start(NamedTuple):
@@ -151,6 +157,8 @@ class SavedObjects:
         for label, files, holder in find_stateful(engine, named):
             state, extras = save_one(adapter_for(holder, label, is_named=False))
             record = {"label": label, "files": files, "state": state, "extras": extras}
+            if isinstance(holder, Extension) and holder.owned_files:
+                record["owned"] = _owned_names(engine, holder)
             if isinstance(holder, Extension) and holder.state_is_shared:
                 shared.setdefault(label, []).append(record.pop("state"))
                 record["shared"] = len(shared[label]) - 1
@@ -222,7 +230,8 @@ class SavedObjects:
         changed = itertools.chain(*(e.files for e in joined), *(r["files"] for r in left))
         kept = {name: name in record["files"] for entry, record in pairs for name in entry.files}
         self.kept_files = kept | dict.fromkeys(changed, False)
-        return Matches(found, gained, lost, files)
+        owners = [(entry.holder, record["owned"]) for entry, record in pairs if "owned" in record]
+        return Matches(found, gained, lost, files, owners)
 
     def _unnamed_adapters(self) -> Iterator[tuple[str, adapters.Adapter]]:
         for key, (path, holder) in self._unnamed.items():
@@ -251,6 +260,11 @@ def load(match: Match, loading: adapters.Loading, path: str) -> None:
             f"{adapter.label} does not fit the checkpoint {path}: {error}\nNothing has been "
             f"changed there. {fix}"
         ) from error
+
+
+def _owned_names(engine: Engine, extension: Extension) -> list[str]:
+    paths = map(engine.files.path, extension.owned_files)
+    return [path.relative_to(engine.files.root).as_posix() for path in paths]
 
 
 def has_changed(match: Match) -> bool:

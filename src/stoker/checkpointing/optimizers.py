@@ -19,6 +19,9 @@ from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
 Members = list[list[str | None]]
 """For each group, the names of its parameters among the saved objects."""
 
+ONE_CYCLE_RATES = ("initial_lr", "max_lr", "min_lr")
+"""The options of a group from which `OneCycleLR` works out each rate."""
+
 _MEMBERS = ("params", "param_names")
 
 

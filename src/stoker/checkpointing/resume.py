@@ -67,7 +67,7 @@ class Resume:
         self._was_stopped = manifest["status"] == "stopped" or (
             manifest["status"] == "running" and bool(self._saved["loop"]["terminate"])
         )
-        self._matches = objects.Matches([], [], [], {})
+        self._matches = objects.Matches([], [], [], {}, [])
         if not self._is_in_memory:
             coordinator.run_on_all("a resume", lambda: self._load_all(engine, walks))
         if self._may_go_on_after_stop(engine):
@@ -284,7 +284,7 @@ class Resume:
             for name in self._source.newest.damaged:
                 self.found.store.pass_over(name)
             engine.files.restore(decode(self._saved["files"]), self._run.objects.kept_files)
-        entries, names = self.found.manifest.get("run_files"), self._matches.files
+        entries, names = self.found.manifest.get("run_files"), self._matches.file_names(engine)
         if entries is None and self._is_branch:
             entries = legacy.files_of_parent(engine, self._source, names)
         run_files.restore(engine, self.found, entries or {}, names, keeps=not goes_on)

@@ -13,6 +13,7 @@ from stoker.messages import warn
 from stoker.storage import disk, manifest
 from stoker.storage.blocks import Block, read_block
 from stoker.storage.choosing import Found
+from stoker.storage.folder import RunFolder
 from stoker.storage.retries import retry
 
 _HELD = ".held"
@@ -23,7 +24,22 @@ def owned_by_extensions(engine: Engine) -> dict[str, Path]:
     """Those that exist, by their names in the run's folder."""
     names = (name for extension in engine.extensions for name in extension.owned_files)
     paths = map(engine.files.path, names) if engine.files.is_writer else ()
-    return {p.relative_to(engine.files.root).as_posix(): p for p in paths if disk.is_file(p)}
+    files = (file for path in paths for file in files_under(path))
+    return {file.relative_to(engine.files.root).as_posix(): file for file in files}
+
+
+def files_under(path: Path) -> list[Path]:
+    """The file itself, or those in the folder."""
+    if disk.is_folder(path):
+        return [file for name in sorted(disk.names_in(path)) for file in files_under(path / name)]
+    return [path] if disk.is_file(path) else []
+
+
+def discard(files: RunFolder, path: Path) -> None:
+    """Delete a file or folder. What another run has left in it is set aside instead."""
+    for file in files_under(path):
+        files.write_with(file, lambda file: None, sync=False)  # It knows whose the file is.
+    disk.remove(path)
 
 
 def hold(files: Mapping[str, Path], folder: Path) -> dict[str, Path]:
@@ -57,7 +73,22 @@ def as_blocks(files: Mapping[str, Path]) -> tuple[dict[str, Any], list[Block]]:
 def restore(
     engine: Engine, found: Found, entries: Mapping[str, Any], names: Mapping[str, str], keeps: bool
 ) -> None:
-    """Make them as they were at the save. With `keeps`, what is there now is set aside."""
+    """Make them as they were at the save. With `keeps`, what is there now is set aside.
+
+    `names` has the present name of each saved file or folder.
+    """
+    inside = {
+        name: names[old] + name.removeprefix(old)
+        for old in names
+        for name in entries
+        if name.startswith(f"{old}/")
+    }
+    for old, new in () if keeps else names.items():
+        if any(name.startswith(f"{old}/") for name in inside):
+            saved = set(map(engine.files.path, inside.values()))
+            for file in set(files_under(engine.files.path(new))) - saved:
+                discard(engine.files, file)
+    names = {**names, **inside}
     for name, entry in entries.items():
         if name not in names or _is_whole(engine.files.path(names[name]), entry):
             continue

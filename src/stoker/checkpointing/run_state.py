@@ -98,7 +98,7 @@ class RunState:
     def __init__(
         self, engine: Engine, script: Script, data: object, until_save: Callable[[], float]
     ) -> None:
-        """`until_save` gives the number of iterations before the next one that will be saved."""
+        """`until_save` gives the number of batches before the last one ahead of a save."""
         self.script, self.objects, self.given_data = script, script.objects, data
         self.coordinator = engine.ranks.coordinator
         self.progress = Progress(engine)

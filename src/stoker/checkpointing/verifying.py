@@ -79,14 +79,17 @@ class VerifyingManager(CheckpointManager):
         rows = (
             row for log in logs if isinstance(log, list) for row in log if isinstance(row, dict)
         )
+        timed = {"elapsed_time", *(key for each in engine.extensions for key in each.timed_keys)}
         log = [
             [f"{key!r} in the log, at iteration {row.get('iteration')},", repr(value)]
             for row in rows
             for key, value in row.items()
-            if key != "elapsed_time"
+            if key not in timed
         ]
         metrics = {
-            f"state.metrics[{k!r}]": state_checksum(v) for k, v in engine.state.metrics.items()
+            f"state.metrics[{key!r}]": state_checksum(value)
+            for key, value in engine.state.metrics.items()
+            if key not in timed
         }
         return {
             "start": engine.run_record.start,

@@ -1,5 +1,6 @@
 """A `DataLoader` whose batches depend on its seed, the epoch and their number, and nothing else."""
 
+import copy
 import operator
 from typing import Any, TypeVar
 
@@ -50,6 +51,12 @@ class DataLoader(torch_data.DataLoader[Sample]):
         for part in parts_of(self)[1:]:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
+
+    def __copy__(self) -> "DataLoader[Sample]":
+        """The copy counts its own passes, and starts its own workers."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), seeding=copy.deepcopy(self.seeding), _kept=None)
+        return other
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, torch_data.IterDataPipe):

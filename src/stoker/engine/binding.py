@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from stoker.engine.live_arguments import Live
 from stoker.engine.signatures import (
     FIRST,
@@ -32,6 +34,12 @@ def check_handler(
             "parentheses: the engine calls it for you, with the arguments that you list after it."
         )
     check_runs_when_called(handler, role)
+    if isinstance(getattr(handler, "__self__", None), ReduceLROnPlateau) and not (args or kwargs):
+        raise TypeError(
+            f"{role} is the step of torch's ReduceLROnPlateau, which needs a value to look at. "
+            'Write trainer.extend(ReduceOnPlateau(optimizer, minimize="val/loss")), which takes '
+            "the same settings."
+        )
     frozen = [*handler.args, *handler.keywords.values()] if isinstance(handler, partial) else []
     for value in frozen:
         if isinstance(value, Live):

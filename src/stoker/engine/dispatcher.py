@@ -1,11 +1,12 @@
 """Keeps an engine's handlers, and calls them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from stoker.engine.binding import check_handler, prepare_call
+from stoker.engine.binding import Call, check_handler, prepare_call
 from stoker.engine.extension import Extension
 from stoker.engine.handlers import HandlerEntry, HandlerList
 from stoker.engine.state import State
@@ -16,6 +17,8 @@ from stoker.reporting.reports import Reports, Scope
 
 _BEFORE_ALL = (-math.inf, 0)
 _INHERITED: Any = {"step": "iteration", "iteration": "iteration", "outside": "outside"}
+
+Around = Callable[[str], AbstractContextManager[Any]]
 
 
 class Dispatcher:
@@ -30,6 +33,8 @@ class Dispatcher:
         self.caller = "the step"  # The label of the handler that is running.
         self.attaching: Extension | None = None
         """The extension whose `attach` is running. It owns what is added meanwhile."""
+        self.around: Around = nullcontext
+        """Encloses work that is done for a handler outside its call. See `enclosing`."""
         self._serial = 0
         self._deferred: list[tuple[float, Callable[[Any], object]]] | None = None
 
@@ -94,6 +99,22 @@ class Dispatcher:
             for entry in entries:
                 undo.callback(setattr, entry, "filter", entry.filter)
                 entry.filter = lambda engine, count: False
+            yield
+
+    @contextmanager
+    def enclosing(self, around: Around) -> Iterator[None]:
+        """Within the block, each handler runs inside `around(label)`."""
+
+        def enclosed(call: Call, label: str, *args: Any) -> None:
+            with around(label):
+                call(*args)
+
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "around", self.around)
+            self.around = around
+            for entry in self.entries():
+                undo.callback(setattr, entry, "call", entry.call)
+                entry.call = functools.partial(enclosed, entry.call, entry.label)
             yield
 
     def fire(
@@ -168,7 +189,8 @@ class Dispatcher:
 
     def _call_deferred(self, engine: Any, callback: Callable[[Any], object]) -> None:
         self.caller = _label(callback, _extension_of(callback))
-        callback(engine)
+        with self.around(self.caller):
+            callback(engine)
 
 
 def _extension_of(handler: object) -> Extension | None:

@@ -115,7 +115,7 @@ class Engine:
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
-        if self._plan is not None:
+        if self._plan is not None and self.loop.may_be_shortened:
             limits = shorten(self, self._plan, data, (max_epochs, max_iters, epoch_length))
             max_epochs, max_iters, epoch_length = limits
         if self._generator is None:
@@ -295,7 +295,10 @@ class Engine:
                 "engine.state.epoch -= 1 before run(). A run that a Checkpoint has saved does."
             )
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
-        restarts = plan_run(state, data, *limits, paused=is_paused, may_be_empty=is_shared)
+        length = loop.fetcher.iterations_in(data)
+        restarts = plan_run(
+            state, data, *limits, pass_length=length, paused=is_paused, may_be_empty=is_shared
+        )
         loop.state.counters = state  # The user may have replaced it.
         loop.reports.follow(state)
         self.dispatcher.add_counters(state)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from stoker.events import Priority
 
 if TYPE_CHECKING:
     from stoker.engine.engine import Engine
+
+Part = Literal["data", "step"]
 
 
 def _through_extend(method: Callable[[Any, "Engine"], None]) -> Callable[[Any, "Engine"], None]:
@@ -67,7 +69,9 @@ class Extension:
     owned_data: Iterable[Any] | None = None
     """Data that it reads itself. Checkpoints hold what the run changes on that data."""
     owned_files: Sequence[str | os.PathLike[str]] = ()
-    """Files of the run's folder that it replaces whole. Checkpoints hold and restore them."""
+    """Files or folders in `out` that it replaces whole. Checkpoints hold and restore them."""
+    timed_keys: Sequence[str] = ()
+    """Those that it reports from the clock. They are outside the promise of the same log."""
     wants_to_stop = False
     """Whether it has ended the run, and would do so again with its present settings."""
     run_hook: RunHook | None = None
@@ -93,6 +97,10 @@ class Extension:
     @_through_extend
     def attach(self, engine: "Engine") -> None:
         """Check the engine, and listen to more events or to reports. Called once, by `extend`."""
+
+    def wrap(self, part: Part, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What the loop is to call in place of the step, or of a function that gets data."""
+        return function
 
     def close(self) -> None:
         """Release or flush. Called however a run ends, but not when `interrupt` pauses it."""

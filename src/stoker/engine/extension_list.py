@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from stoker.engine.dispatcher import Dispatcher
-from stoker.engine.extension import Extension
+from stoker.engine.extension import Extension, Part
 from stoker.engine.triggers import Trigger
 from stoker.events import Events, is_priority
 from stoker.messages import describe
 from stoker.reporting.routes import Routes
 from stoker.storage.folder import RunFolder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class ExtensionList:
@@ -60,6 +62,11 @@ class ExtensionList:
             for extension in reversed(in_order):
                 calls.callback(action, extension)
                 calls.callback(setattr, self._dispatcher, "caller", extension.name)
+
+    def wrap(self, part: Part, function: Function) -> Function:
+        for extension in self._attached:
+            function = cast(Function, extension.wrap(part, function))
+        return function
 
     def _check_fits(self, extension: Extension) -> None:
         kind = type(extension).__name__

@@ -27,6 +27,8 @@ class DataFetcher:
         self.taken = 0  # From this pass. The loop counts.
         self.measured_length: int | None = None  # Of data without a length, once it has ended.
         self.keeps_data = False  # `run` leaves the data alone once it is in use, or was set.
+        self.group_size: int | None = None
+        """If set, an iteration gets a list of so many batches, or of those left in the pass."""
         self.make_iterator: Callable[[Iterable[Any]], Iterator[Any]] | None = None
         """A run's hook may set this, to start each pass in place of `iter`."""
 
@@ -37,6 +39,26 @@ class DataFetcher:
             self.batches = itertools.repeat(None) if data is None else start(data)
             self.is_open, self.has_ended, self.taken = True, False, 0
         return self.batches
+
+    def next_group(self, batches: Iterator[Any], end: Any) -> Any:
+        """Stands in for `next`. The loop counts the group's last batch, and this the others."""
+        if (batch := next(batches, end)) is end:
+            return end
+        group = [batch]
+        for _ in range((self.group_size or 1) - 1):
+            self.taken += 1
+            if (batch := next(batches, end)) is end:
+                self.taken -= 1
+                # It is not asked again, since some iterators would start anew.
+                self.batches, self.has_ended = iter(()), True
+                break
+            group.append(batch)
+        return group
+
+    def iterations_in(self, data: Iterable[Any] | None) -> int | None:
+        """Those of one pass, if the data has a length."""
+        length = length_of(data)
+        return length and -(-length // (self.group_size or 1))
 
     def finish(self, data: Iterable[Any] | None) -> None:
         """If the pass has given all its batches, let it run to its end.

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from stoker.data.parts import length_of
 from stoker.engine.state import State, Unstarted
 from stoker.messages import describe
 
@@ -32,6 +31,7 @@ def plan_run(
     max_iters: int | None,
     epoch_length: int | None,
     *,
+    pass_length: int | None,
     paused: bool,
     may_be_empty: bool,
 ) -> bool:
@@ -50,7 +50,7 @@ def plan_run(
         if data is not None or epoch_length is not None:
             plan.epoch_length = None
     if plan.epoch_length is None:
-        plan.epoch_length = length_of(data) if epoch_length is None else epoch_length
+        plan.epoch_length = pass_length if epoch_length is None else epoch_length
     elif epoch_length not in (None, plan.epoch_length):
         raise ValueError(
             f"epoch_length is {epoch_length}, but the run that is being continued has "

@@ -17,12 +17,21 @@ from stoker.engine.hook import RunHook
 from stoker.engine.long_epochs import long_epoch_check, warn_of_long_epoch
 from stoker.engine.loop_state import LoopState
 from stoker.engine.signatures import step_takes_engine
-from stoker.events import Events
+from stoker.events import EventEnum, Events
 from stoker.messages import warn
 from stoker.reporting.batches import default_weight
 from stoker.reporting.reports import Reports, reporting_to
 
 Pausable = Generator[None, None, None]
+
+
+class EndEvents(EventEnum):
+    """What comes between a run's last iteration and COMPLETED. Register one to listen to it."""
+
+    ENDING = "ending"
+    """Before the checkpoint that a longer run starts from, which takes back what is done here."""
+    COMPLETING = "completing"
+    """After that checkpoint, and before COMPLETED, also if that is skipped."""
 
 
 class Loop:
@@ -38,19 +47,24 @@ class Loop:
         extensions: ExtensionList,
     ) -> None:
         self.step, self.step_takes_engine = step, step_takes_engine(step)
+        self.inner_step: Callable[..., Any] | None = None
+        """The user's function inside a ready-made step."""
+        self.may_be_shortened = True  # By `stoker verify`.
         self.state, self.reports, self.fetcher, self.hook = state, reports, DataFetcher(), RunHook()
         self._control, self._dispatcher, self._extensions = control, dispatcher, extensions
         self._events, self._iteration_completed = dispatcher.events, dispatcher.per_iteration[-1]
         self._epoch_started_at, self._finishes_epoch = 0.0, True
         self._epoch_check_at = 0  # The iteration at which to warn if no epoch has ended.
+        self._has_fired_ending = False
 
     def _run_epochs(self, engine: Any) -> Pausable:
         """The loop itself. Each `yield from` is a place where a request may stop or pause it."""
         here, reports, fetcher = self.state, self.reports, self.fetcher
-        step, takes_engine, reported_keys = self.step, self.step_takes_engine, reports.routes.seen
+        takes_engine, reported_keys = self.step_takes_engine, reports.routes.seen
         fetching, fetched, started, completed = self._dispatcher.per_iteration
 
         yield from self._start_run(engine)  # STARTED
+        step, fetch = self._extensions.wrap("step", self.step), self._fetch_function()
         while here.in_epoch or not (here.is_done() or engine.should_terminate):
             if not (is_resumed := here.in_epoch):
                 yield from self._start_epoch(engine)  # EPOCH_STARTED
@@ -67,7 +81,7 @@ class Loop:
                         engine.last_event_name = fetching.event
                         if not fetching.skip_from <= state.iteration < fetching.skip_until:
                             yield from self._fire(engine, fetching)  # GET_BATCH_STARTED
-                    batch = next(fetcher.batches, END)
+                    batch = fetch(fetcher.batches, END)
                     if batch is END and (batch := (yield from self._restart_data(engine))) is END:
                         break
                     fetcher.taken += 1
@@ -105,7 +119,7 @@ class Loop:
         # After `load_state_dict` a run finishes its epoch. After `terminate` it begins a new one.
         self._finishes_epoch = not self._control.get("stop")
         self._control.clear("stop", "end_epoch", "pause", "save", "safe_point")
-        self.state.in_epoch = self.state.ends_epoch = False
+        self.state.in_epoch = self.state.ends_epoch = self._has_fired_ending = False
 
     def run(self, engine: Any) -> Pausable:
         """One run, from STARTED to COMPLETED. It yields where it is paused."""
@@ -125,7 +139,10 @@ class Loop:
                     "EPOCH_STARTED. Call it from the step, or on a batch or iteration event."
                 ) from None
             stopped_early = not request.at_max_iters
+            self._fire_ending(engine)
             self._dispatcher.fire(engine, self._events[Events.TERMINATE])
+        self._fire_ending(engine)
+        self._fire_if_registered(engine, EndEvents.COMPLETING)
         is_skipped = self._control.get("stop") == "skip_completed"
         self._complete(engine, Events.COMPLETED, self._control.started_at, is_skipped)
         self.hook.finish(engine, stopped_early)
@@ -183,10 +200,33 @@ class Loop:
         ends_epoch = self.state.ends_epoch or "end_epoch" in requests
         if ends_epoch and not requests.keys() & {"stop", "pause"}:
             return
+        if self.is_ending() and not (ends_epoch or requests.keys() & {"suspend", "pause"}):
+            self._fire_ending(engine)
         requests.pop("safe_point", None)
         save = bool(requests.pop("save", False) or "suspend" in requests)
         if self.hook.safe_point(engine, save) and "suspend" in requests:
             raise StopRequest("suspend")
+
+    def _fire_ending(self, engine: Any) -> None:
+        if not self._has_fired_ending:
+            self._has_fired_ending, means = True, self.reports.epoch.state_dict()
+            self._fire_if_registered(engine, EndEvents.ENDING)
+            self.reports.epoch.load_state_dict(means)  # A longer run may go on with this epoch.
+
+    def _fire_if_registered(self, engine: Any, event: EndEvents) -> None:
+        if event in self._events:
+            last = engine.last_event_name
+            self._dispatcher.fire(engine, self._events[event])
+            engine.last_event_name = last
+
+    def _fetch_function(self) -> Callable[[Iterator[Any], Any], Any]:
+        fetcher = self.fetcher
+        return self._extensions.wrap("data", fetcher.next_group if fetcher.group_size else next)
+
+    def _open_pass(self, engine: Any) -> Iterator[Any]:
+        if self.fetcher.is_open:
+            return self.fetcher.batches
+        return self._extensions.wrap("data", self.fetcher.open)(engine.state.dataloader)
 
     def _compare_data(self, engine: Any) -> None:
         """Ranks may have different numbers of batches."""
@@ -227,7 +267,7 @@ class Loop:
         goes_on = self._finishes_epoch and not self.fetcher.keeps_data and state.epoch_length
         self.state.epoch_iteration = state.iteration % state.epoch_length if goes_on else 0
         self.fetcher.keeps_data = self.state.in_epoch = True
-        self.fetcher.open(state.dataloader)
+        self._open_pass(engine)
 
     @contextmanager
     def _epoch_may_end_early(self, engine: Any) -> Iterator[None]:
@@ -277,11 +317,13 @@ class Loop:
     def _restart_data(self, engine: Any) -> Generator[None, None, Any]:
         """The data has ended. Returns the first batch of a new pass, or END to end the epoch."""
         state, fetcher, count = engine.state, self.fetcher, self.state.epoch_iteration
-        if not fetcher.is_open and (batch := next(fetcher.open(state.dataloader), END)) is not END:
+        fetch = self._fetch_function()
+        if not fetcher.is_open and (batch := fetch(self._open_pass(engine), END)) is not END:
             return batch  # The pass had not ended: `set_data` dropped it.
         fetcher.has_ended = True
         if state.epoch_length is None:
-            state.epoch_length = fetcher.measured_length = count
+            state.epoch_length = count
+            fetcher.measured_length = fetcher.taken if fetcher.group_size else count
             if not count:
                 if engine.ranks.coordinator.size == 1:  # Or other ranks may have had batches.
                     warn("the data gave no batch. A generator that was used up stays empty.")
@@ -295,8 +337,8 @@ class Loop:
         # As in Ignite, the fetch is announced again if another event came in between.
         if engine.last_event_name != Events.DATALOADER_STOP_ITERATION:
             yield from self._fire(engine, self._events[Events.GET_BATCH_STARTED])
-        batch = next(fetcher.open(state.dataloader), END)
-        fetcher.has_ended = batch is END
+        batch = fetch(self._open_pass(engine), END)
+        fetcher.has_ended |= batch is END
         if batch is END and not self.state.is_done():
             warn(
                 f"Data iterator can not provide data anymore, at iteration {state.iteration}. An "

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.data.parts import length_of
 from stoker.engine.fetcher import is_inside_run
 from stoker.engine.handlers import HandlerEntry
 from stoker.engine.triggers import points_of
@@ -19,7 +18,7 @@ Limits = tuple[Any, Any, Any]
 def shorten(engine: Any, plan: Plan, data: object, limits: Limits) -> Limits:
     """No limit rises, so that a schedule or a list by epoch is never read past its end."""
     max_epochs, max_iters, epoch_length = limits
-    full_length = epoch_length or length_of(data)
+    full_length = epoch_length or engine.loop.fetcher.iterations_in(data)
     if full_length == 0 or (data is None and not full_length):
         return limits
     length = min(plan.epoch_length, full_length or math.inf)

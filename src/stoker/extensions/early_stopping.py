@@ -2,7 +2,7 @@
 
 from stoker.arguments import non_negative, whole_number
 from stoker.engine import Engine, Trigger
-from stoker.extensions.monitor import Monitor
+from stoker.extensions.monitor import Monitor, explains_arguments
 
 
 class EarlyStopping(Monitor):
@@ -16,6 +16,7 @@ class EarlyStopping(Monitor):
 
     modifies_objects = reports_any_key = False
 
+    @explains_arguments
     def __init__(
         self,
         *,
@@ -23,20 +24,25 @@ class EarlyStopping(Monitor):
         maximize: str | None = None,
         patience: int,
         min_delta: float = 0,
+        after: int = 0,
         trigger: Trigger | None = None,
     ) -> None:
-        super().__init__(minimize, maximize, trigger)
+        super().__init__(minimize, maximize, trigger, after)
         self._patience = whole_number("patience", patience, 1)
         self._min_delta = non_negative("min_delta", min_delta)
 
     @property
     def wants_to_stop(self) -> bool:  # type: ignore[override]
-        return bool(self._bad_looks >= self._patience)
+        progress = self._before_end or {
+            "bad_looks": self._bad_looks
+        }  # The last look stops nothing.
+        return bool(progress["bad_looks"] >= self._patience)
 
     def _threshold_for(self, best: float) -> float:
         return best - self._min_delta
 
-    def _after_look(self, improved: bool, engine: Engine | None) -> None:
-        if engine and self.wants_to_stop and not engine.should_terminate:
+    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+        is_running = engine and self._before_end is None and not engine.should_terminate
+        if engine and is_running and self.wants_to_stop:
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

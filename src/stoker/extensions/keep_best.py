@@ -1,63 +1,272 @@
-"""Keeps the weights of the best moment of a run."""
+"""Keeps the weights of the best moments of a run."""
 
 import functools
+import math
 import os
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
 import torch
-from torch.nn import Module
+from torch import Tensor
 
-from stoker.arguments import check_model
-from stoker.checkpointing.modules import bare_state
-from stoker.checkpointing.tensors import save
-from stoker.distributed.fsdp import is_sharded
-from stoker.engine import Engine, Trigger
+from stoker.arguments import check_functions, whole_number
+from stoker.checkpointing import tensors
+from stoker.checkpointing.modules import ModuleAdapter, bare_state
+from stoker.checkpointing.run_files import files_under
+from stoker.checkpointing.serialization import map_tensors
+from stoker.checkpointing.sharded import shard_like
+from stoker.distributed.fsdp import is_sharded, reshard, sharded_modules
+from stoker.engine import EndEvents, Engine, Trigger, accepts, signature_of
 from stoker.events import Events
-from stoker.extensions.monitor import Monitor
+from stoker.extensions.best_files import BestFiles, Contents, Look, read_contents, write_contents
+from stoker.extensions.evaluated_model import EvaluatedModel, ModelLike
+from stoker.extensions.monitor import Monitor, explains_arguments
+from stoker.messages import describe, warn
+from stoker.rng import fork_rng
+from stoker.storage import disk
+
+_SAFETENSORS = ".safetensors"
 
 
 class KeepBest(Monitor):
-    """Writes the model's `state_dict` to `out/filename` whenever the key reaches a new best.
+    """Writes the model's `state_dict` into `out` whenever the key is among its `keep` best.
 
-    The file is replaced atomically. Its tensors are on the CPU, under the names of the bare model,
-    also if it is compiled or in DDP. `best` is the value that they reached::
+    The files are `best.pt`, `best-2.pt` and so on, unless `filename` has `{epoch}` or
+    `{iteration}`. Each appears atomically. Its tensors are on the CPU, under the names of the bare
+    model, also if it is compiled or in DDP. `save(path)` writes a folder instead. With `restore`,
+    the model ends the run with the best weights::
 
-        trainer.extend(KeepBest(model, maximize="val/accuracy"))
+        best = KeepBest(model, minimize="val/loss", keep=3, restore=True)
+        trainer.extend(best)
         trainer.run(loader, max_epochs=30)
-        model.load_state_dict(torch.load(trainer.out / "best.pt"))
+        print(best.best, best.paths)
     """
 
     modifies_objects = reports_any_key = False
 
+    @explains_arguments
     def __init__(
         self,
-        model: Module,
+        model: ModelLike,
         *,
         minimize: str | None = None,
         maximize: str | None = None,
-        filename: str | os.PathLike[str] = "best.pt",
+        filename: str | os.PathLike[str] | None = None,
+        keep: int = 1,
+        restore: bool = False,
+        save: Callable[[Path], object] | None = None,
+        after: int = 0,
         trigger: Trigger | None = None,
     ) -> None:
-        super().__init__(minimize, maximize, trigger)
-        check_model(model)
-        self._model, self._filename, self.owned_files = model, filename, [filename]
+        super().__init__(minimize, maximize, trigger, after)
+        self._evaluated = EvaluatedModel(model, "Put several in a torch.nn.ModuleDict.")
+        if len(self._evaluated.modules) != 1:
+            raise TypeError(
+                f"the model is {describe(model)}, not one torch.nn.Module. Put several in a "
+                "torch.nn.ModuleDict."
+            )
+        if not isinstance(filename, str | os.PathLike | None):
+            raise TypeError(f'filename= is {describe(filename)}, not a name such as "best.pt".')
+        if not isinstance(restore, bool):
+            raise TypeError(f"restore= is {describe(restore)}, not True or False.")
+        name = ("best.pt" if save is None else "best") if filename is None else filename
+        self._filename = PurePath(os.path.normpath(name)).as_posix()
+        self._model, self._restores, self._save = self._evaluated.modules[0], restore, save
+        self._keep = whole_number("keep", keep, 1, "It counts the models to keep.", bools=False)
+        self._files = BestFiles(self._filename, self._keep, are_folders=save is not None)
+        self._root: Path | None = None
+        self._check_format()
+
+    @property
+    def paths(self) -> list[Path]:
+        """Those of the models that are kept, best first."""
+        return [self._root / name for name in self.owned_files] if self._root else []
+
+    @property
+    def owned_files(self) -> list[str]:  # type: ignore[override]
+        return self._files.names(self._kept)
 
     def attach(self, engine: Engine) -> None:
         engine.files.claim(self._filename, self)
+        self._root = engine.files.root
+        self._evaluated.attach(engine)
         super().attach(engine)
-        engine.add_event_handler(Events.STARTED, self._take_over_file)
+        not_resumed = Events.STARTED(lambda engine, _: not engine.run_record.is_restored)
+        engine.add_event_handler(not_resumed, self._take_over_files)
+        if self._restores:
+            engine.register_events(EndEvents.COMPLETING)
+            engine.add_event_handler(EndEvents.COMPLETING, self._load_best)
 
-    def _take_over_file(self, engine: Engine) -> None:
-        if self.best is None:
-            engine.files.set_aside(self._filename)
-        else:
-            engine.files.keep(self._filename)
+    def after_resume(self, engine: Engine) -> None:
+        self._take_over_files(engine)  # First, since taking a look back renames files.
+        super().after_resume(engine)
 
-    def _after_look(self, improved: bool, engine: Engine | None) -> None:
-        if improved and engine:
-            state, is_writer = bare_state(self._model), engine.files.is_writer
-            for name, value in state.items():
-                whole = value.full_tensor() if is_sharded(value) else value  # On all ranks.
-                if isinstance(whole, torch.Tensor) and is_writer:
-                    state[name] = whole.cpu()
-            if is_writer:
-                engine.files.write_with(self._filename, functools.partial(save, state))
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "displaced": self._displaced}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._displaced: dict[int, Contents] = dict(state.get("displaced", {}))
+
+    def _progress(self) -> dict[str, Any]:
+        return {**super()._progress(), "kept": self._kept, "weights": self._weights}
+
+    def _load_progress(self, state: Mapping[str, Any]) -> None:
+        super()._load_progress(state)
+        only = [] if self.best is None else [{"number": 0, "value": self.best}]
+        self._kept: list[Look] = list(state.get("kept", only))
+        self._weights: dict[str, Any] | None = state.get("weights")  # The best, on rank 0.
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._kept, self._weights, self._displaced = [], None, {}
+
+    def _take_back(self, engine: Engine) -> None:
+        kept, displaced, self._displaced = self._kept, self._displaced, {}
+        super()._take_back(engine)
+
+        def write(look: Look, path: Path) -> None:
+            write_contents(displaced.get(look["number"], {}), path)
+
+        if engine.files.is_writer and kept != self._kept:
+            self._files.arrange(engine.files, kept, self._kept, write)
+
+    def _take_over_files(self, engine: Engine) -> None:
+        self._check_format()  # The script may have sharded the model since.
+        if engine.files.is_writer:
+            self._files.take_over(engine.files, self._kept)
+
+    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+        if engine is None or not self._sign * value < math.inf:
+            return
+        counters = {"epoch": int(engine.state.epoch), "iteration": int(engine.state.iteration)}
+        look = {"number": self._looks, "value": value, **counters}
+        kept = sorted([*self._kept, look], key=lambda it: self._sign * it["value"])[: self._keep]
+        if look not in kept:
+            return
+        if self._before_end is not None and engine.files.is_writer:
+            for old, path in zip(self._kept, self.paths, strict=True):
+                if old not in kept:  # A longer run will want it back.
+                    self._displaced[old["number"]] = read_contents(path)
+        copies = self._restores and improved and engine.ranks.coordinator.rank == 0
+        with self._evaluated.applied(), fork_rng():
+            state = self._gather(engine, copies) if self._save is None or copies else {}
+            if engine.files.is_writer:
+                write = functools.partial(self._write, state)
+                self._files.arrange(engine.files, self._kept, kept, write)
+        self._kept, self._weights = kept, state if copies else self._weights
+
+    def _gather(self, engine: Engine, copies: bool) -> dict[str, Any]:
+        """The whole state on the CPU. All ranks call this if it is sharded."""
+        reshard([self._model])
+        seen: dict[Any, Tensor] = {}  # Tied weights stay one tensor.
+
+        def on_cpu(tensor: Any) -> Any:
+            if is_sharded(tensor):
+                whole = tensor.full_tensor()
+                return whole.cpu() if engine.files.is_writer else None
+            if type(tensor) is not Tensor or tensor.layout != torch.strided:
+                return tensor.to("cpu", copy=copies)
+            key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+            if key not in seen and (copies or engine.files.is_writer):
+                seen[key] = tensor.to("cpu", copy=copies)
+            return seen.get(key)
+
+        state: dict[str, Any] = map_tensors(bare_state(self._model), on_cpu)
+        return state
+
+    def _write(self, state: dict[str, Any], look: Look, path: Path) -> None:
+        if self._save is None:
+            write = _save_safetensors if self._filename.endswith(_SAFETENSORS) else tensors.save
+            disk.replace(path, functools.partial(write, state))
+            return
+        disk.make_folder(path)
+        try:
+            self._save(path)
+        except Exception as error:
+            error.add_note(f"KeepBest's save= was given a folder to write its files in: {path}")
+            raise
+        if not (written := files_under(path)):
+            raise ValueError(
+                "save= has written no file. It gets the path of a folder to write in, as in "
+                'save=lambda folder: torch.save(model.state_dict(), folder / "weights.pt").'
+            )
+        for name in written:
+            with open(name, "rb+") as file:
+                os.fsync(file.fileno())
+
+    def _load_best(self, engine: Engine) -> None:
+        coordinator, is_shared = engine.ranks.coordinator, engine.ranks.all_have(self.name)
+        weights = self._weights
+        if weights is None and self._kept and engine.files.is_writer:
+            weights = self._read_best()
+        names = None if weights is None else list(weights)
+        if is_shared:
+            names = coordinator.gather("the best model", names)[0]
+        if names is None:
+            return
+        reshard([self._model])
+        if is_shared:  # Ranks need not share a disk.
+            present, state = bare_state(self._model), bare_state(self._model)
+            state.clear()  # It keeps the layers' versions.
+            for name in names:
+                box = [weights and weights[name]]
+                torch.distributed.broadcast_object_list(box, 0, coordinator.process_group)
+                state[name] = shard_like(box[0], present.get(name))
+            weights = state
+        for optimizer in self._evaluated.optimizers:
+            optimizer.eval()  # For good: in training mode it moves the weights elsewhere.
+        ModuleAdapter(self._model, "the model").load_weights(weights or {})
+        for average in self._evaluated.averages:
+            average.reset()
+
+    def _read_best(self) -> dict[str, Any] | None:
+        """The best is from an earlier start, which had no `restore=True`."""
+        if self._save is None and disk.is_file(path := self.paths[0]):
+            if not self._filename.endswith(_SAFETENSORS):
+                return tensors.load(path, path)  # type: ignore[no-any-return]
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        warn(
+            f"{self.name} cannot restore the best model, which was found before the script had "
+            f"restore=True. Load it from {self.paths[0]}."
+        )
+        return None
+
+    def _check_format(self) -> None:
+        if self._save is not None:
+            check_functions(save=self._save)
+            if (signature := signature_of(self._save)) and not accepts(signature, (None,), {}):
+                raise TypeError(
+                    f"save= takes {signature}, but is called with the path of a folder alone, as "
+                    "in save=model.save_pretrained."
+                )
+            if sharded_modules([self._model]):
+                raise TypeError(
+                    "save= is called on rank 0 alone, which has only a shard of a model in FSDP2. "
+                    'Leave it out, and write filename="best.safetensors" for the whole weights.'
+                )
+        elif self._filename.endswith(_SAFETENSORS):
+            if find_spec("safetensors") is None:
+                raise ModuleNotFoundError(f"{self._filename} needs: pip install safetensors")
+            for name, value in self._model.state_dict(keep_vars=True).items():
+                if not isinstance(value, Tensor):
+                    raise TypeError(
+                        f"{name} of the model is {describe(value)}, and safetensors holds only "
+                        'tensors. Write filename="best.pt".'
+                    )
+
+
+def _save_safetensors(state: Mapping[str, Tensor], file: BinaryIO) -> None:
+    """The format has no tied weights, so each of their names gets a copy."""
+    from safetensors.torch import save
+
+    apart, addresses = {}, set()
+    for name, tensor in state.items():
+        address = tensor.untyped_storage().data_ptr()
+        apart[name] = (tensor.clone() if address in addresses else tensor).contiguous()
+        addresses.add(address)
+    file.write(save(apart, {"format": "pt"}))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stoker.engine import Engine, Extension, Trigger, required_trigger
+from stoker.engine import EndEvents, Engine, Extension, Trigger, required_trigger
 from stoker.events import EventEnum, Events, Priority
 from stoker.extensions.missing_keys import KeyStatus, key_status, not_reported, writer_never_ran
 from stoker.log.file import LogFile, LogName
@@ -22,6 +22,7 @@ from stoker.storage.tables import Table
 
 
 class LogEvents(EventEnum):
+    BEFORE_ROW = "before_row"
     ROW_LOGGED = "row_logged"
 
 
@@ -42,6 +43,8 @@ class LogReport(Extension):
     priority = Priority.READER
     runs_on_resume = modifies_objects = reports_any_key = False
 
+    BEFORE_ROW = LogEvents.BEFORE_ROW
+    """Fires before each row, which holds what its handlers report."""
     ROW_LOGGED = LogEvents.ROW_LOGGED
     """Fires after each row, when reading values back from an accelerator costs no further wait."""
 
@@ -74,13 +77,14 @@ class LogReport(Extension):
             engine.files.claim(self._name.template, self)
         self._sinks.claim_outputs(engine)
         engine.listen(self._window.add, self._keys.patterns)
-        engine.register_events(self.ROW_LOGGED)
+        engine.register_events(*LogEvents, EndEvents.ENDING)
         # Only handlers at -inf run later. They may raise, which must not cost the last row.
         first, last = math.inf, -sys.float_info.max
         engine.add_event_handler(Events.STARTED(priority=first), self._begin)
         not_resumed = Events.STARTED(lambda engine, _: not engine.run_record.is_restored)
         engine.add_event_handler(not_resumed, self._open)
         engine.add_event_handler(Events.INTERRUPT(priority=last), self._flush)
+        engine.add_event_handler(EndEvents.ENDING(priority=first), self._mark_end)
         for ending in (Events.TERMINATE, Events.COMPLETED):
             engine.add_event_handler(ending(priority=first), self._mark_end)
             engine.add_event_handler(ending(priority=last), self._finish, ending)
@@ -141,6 +145,7 @@ class LogReport(Extension):
         self._dropped: list[Row] = []  # Taken back, but still in the files.
         self._record, self._is_open = None, False
         self._renamed: set[str] = set()
+        self._has_checked_output = False
         self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
 
     def _snapshot(self) -> dict[str, Any]:
@@ -198,6 +203,9 @@ class LogReport(Extension):
 
     def _write_row(self, engine: Engine, is_extra: bool = False) -> None:
         self._open(engine)
+        _fire(engine, self.BEFORE_ROW)
+        if engine.loop.reports.has_dropped_output and not self._has_checked_output:
+            self._check_output(engine)
         state, media = engine.state, self._window.media
         row: Row = self._window.means()
         for key in COUNTERS:
@@ -213,9 +221,20 @@ class LogReport(Extension):
         if self._file is not None:
             self._file.append(row)
         self._sinks.send(row, media)
-        event = engine.last_event_name
-        engine.fire_event(self.ROW_LOGGED)
-        engine.last_event_name = event
+        _fire(engine, self.ROW_LOGGED)
+
+    def _check_output(self, engine: Engine) -> None:
+        """Unless a handler of the user's may have reported the parts of the tuple."""
+        self._has_checked_output = True
+        owners = [entry.owner for entry in engine.dispatcher.entries()]
+        timed = {key for extension in engine.extensions for key in extension.timed_keys}
+        has_keys = not timed.issuperset(engine.reported_keys)
+        if not (has_keys and any(owner is None or owner.reports_any_key for owner in owners)):
+            warn(
+                f"the step returns a {type(engine.state.output).__name__}, whose parts have no "
+                'names, so the log has none of them. Return a dict, such as {"loss": loss}, or '
+                "call report() in the step."
+            )
 
     def _rename(self, values: dict[str, Any], key: str) -> None:
         name = f"reported/{key}"
@@ -260,6 +279,13 @@ class LogReport(Extension):
     def _flush_file(self) -> None:
         if self._file is not None:
             self._file.flush()
+
+
+def _fire(engine: Engine, event: LogEvents) -> None:
+    if engine.dispatcher.handlers_of(event).entries:
+        last = engine.last_event_name
+        engine.fire_event(event)
+        engine.last_event_name = last
 
 
 def _postprocessed(

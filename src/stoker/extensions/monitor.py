@@ -1,29 +1,58 @@
 """What ReduceOnPlateau, EarlyStopping and KeepBest share: when to look at a key, and its best."""
 
+import functools
 import glob
+import inspect
 import math
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
+from stoker.arguments import whole_number
 from stoker.distributed import world_size
-from stoker.engine import Engine, Extension, Trigger
-from stoker.events import Events, Priority
+from stoker.engine import EndEvents, Engine, Extension, Trigger
+from stoker.events import Events, Periodic, Priority, split_events
 from stoker.extensions.missing_keys import KeyStatus, key_status, not_reported
 from stoker.media import Media
-from stoker.messages import describe, warn
+from stoker.messages import describe, suggestion, warn
 from stoker.reporting.values import Number
 from stoker.reporting.window import Window
 from stoker.storage.record import RunRecord
 
 _EPOCHS_BEFORE_WARNING = 3
 
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def explains_arguments(init: Init) -> Init:
+    """For a monitor's `__init__`, which is often called as its like in another library is."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            takes = [p for p in signature.parameters.values() if p.default is p.empty][1:]
+            call = [p.name + "=..." * (p.kind is p.KEYWORD_ONLY) for p in takes]
+            unknown = kwargs.keys() - signature.parameters.keys() - {"mode", "monitor"}
+            hint = "".join(suggestion(name, signature.parameters) for name in sorted(unknown))
+            raise TypeError(
+                f"{type(self).__name__}: {error}.{hint} Name the key and its direction in one, "
+                f"with minimize= or maximize=, and give settings by keyword: {type(self).__name__}("
+                + ", ".join([*call, 'minimize="val/loss").'])
+            ) from None
+        init(self, *args, **kwargs)
+
+    return cast(Init, checked)
+
 
 class Monitor(Extension):
     """Looks at one key, and tells its subclass whether each look was an improvement.
 
     A key from a handler is looked at each time it is reported, and a key from the step once per
-    epoch, as a mean. A trigger replaces both with the mean since the last look.
+    epoch, as a mean. A trigger replaces both with the mean since the last look. The first
+    `after` looks are ignored.
     """
 
     priority = Priority.READER
@@ -32,7 +61,9 @@ class Monitor(Extension):
     best: float | None
     """The best value so far."""
 
-    def __init__(self, minimize: str | None, maximize: str | None, trigger: Trigger | None) -> None:
+    def __init__(
+        self, minimize: str | None, maximize: str | None, trigger: Trigger | None, after: int
+    ) -> None:
         key = maximize if minimize is None else minimize
         if not isinstance(key, str) or (minimize is None) == (maximize is None):
             raise ValueError(
@@ -42,6 +73,7 @@ class Monitor(Extension):
             )
         self.trigger = trigger
         self._key = key
+        self._after = whole_number("after", after, 0, "It counts looks to ignore.", bools=False)
         self._sign = 1.0 if maximize is None else -1.0
         goal = "minimize" if maximize is None else "maximize"
         self.state_key = f"{self.state_key or type(self).__name__}({goal}={key!r})"
@@ -54,8 +86,16 @@ class Monitor(Extension):
         self._engine = weakref.proxy(engine)
         engine.add_event_handler(Events.STARTED(priority=math.inf), self._begin)
         engine.add_event_handler(Events.COMPLETED(priority=-math.inf), self._end)
+        engine.register_events(EndEvents.ENDING)
+        engine.add_event_handler(EndEvents.ENDING(priority=math.inf), self._mark_end)
         if self.trigger is not None:
             engine.listen(self._window.add, glob.escape(self._key))
+            engine.listen(self._on_report_at_end, glob.escape(self._key), source="handler")
+            for event in split_events(self.trigger):
+                period = getattr(event, "filter", None)
+                if isinstance(period, Periodic) and period.first > 1:  # It has an `after=`.
+                    skipped = event(once=period.first - 1, priority=-math.inf)
+                    engine.add_event_handler(skipped, self._drop_skipped)
             return
         engine.listen((window := self._window).add, glob.escape(self._key), source="step")
         # In a lambda, or a checkpoint would save the window as a handler's owner.
@@ -71,7 +111,18 @@ class Monitor(Extension):
         if self.trigger is None and world_size() > 1:  # Another rank alone may have had the key.
             engine.defer(self._look_at_handler_reports)
 
+    def after_resume(self, engine: Engine) -> None:
+        self._take_back(engine)
+
     def state_dict(self) -> dict[str, Any]:
+        return {**self._progress(), "before_end": self._before_end}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._load_progress(state)
+        self._before_end: dict[str, Any] | None = state.get("before_end")
+        self._record = None
+
+    def _progress(self) -> dict[str, Any]:
         return {
             "best": self.best,
             "bad_looks": self._bad_looks,
@@ -79,27 +130,41 @@ class Monitor(Extension):
             "window": self._window.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _load_progress(self, state: Mapping[str, Any]) -> None:
         self.best = state["best"]
         self._bad_looks, self._looks = state["bad_looks"], state["looks"]
         self._window.load_state_dict(state["window"])
-        self._record = None
+
+    def _mark_end(self) -> None:
+        self._before_end = self._progress()
+
+    def _take_back(self, engine: Engine) -> None:
+        """A run that goes on has not had the looks of its earlier end."""
+        if self._before_end is not None:
+            self._load_progress(self._before_end)
+            self._before_end = None
+
+    def _drop_skipped(self) -> None:
+        if not self._looks:
+            self._window.clear()
 
     def _threshold_for(self, best: float) -> float:
         """The value that an improvement must be below. Both are signed so that lower is better."""
         return best
 
-    def _after_look(self, improved: bool, engine: Engine | None) -> None:
+    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
         raise NotImplementedError
 
     def _reset(self) -> None:
-        self.best = None
+        self.best = self._before_end = None
         self._bad_looks = self._looks = 0
         self._window.clear()
         self._warned_of_nan = self._warned_of_key = False
 
     def _look(self, value: float, engine: Engine | None) -> None:
         self._looks += 1
+        if self._looks <= self._after:
+            return
         if math.isnan(value) and not self._warned_of_nan:
             self._warned_of_nan = True
             where = "" if engine is None else f" at iteration {engine.state.iteration}"
@@ -110,7 +175,7 @@ class Monitor(Extension):
             self.best, self._bad_looks = value, 0
         else:
             self._bad_looks += 1
-        self._after_look(improved, engine)
+        self._after_look(value, improved, engine)
 
     def _begin(self, engine: Engine) -> None:
         # Progress that was loaded stays. That of an earlier run in this process goes.
@@ -118,6 +183,12 @@ class Monitor(Extension):
             self._reset()
         self._record = engine.run_record
         self._from_handlers.clear()
+        if not engine.run_record.is_restored:
+            self._take_back(engine)
+
+    def _on_report_at_end(self, key: str, value: Number | Media, weight: Number) -> None:
+        if self._before_end is not None and self._engine.last_event_name == EndEvents.ENDING:
+            self._engine.defer(self.__call__)  # Its trigger will not come again.
 
     def _on_handler_report(self, key: str, value: Number | Media, weight: Number) -> None:
         if key == self._key:
@@ -152,9 +223,11 @@ class Monitor(Extension):
 
     def _end(self, engine: Engine) -> None:
         state = engine.state
+        cut_short = engine.should_terminate and state.iteration != state.max_iters
+        if 0 < self._looks <= self._after and not cut_short:
+            warn(f"{self.name} did nothing: after={self._after} ignored all {self._looks} looks.")
         if self._looks or not state.iteration:
             return
-        cut_short = engine.should_terminate and state.iteration != state.max_iters
         verdict = key_status(engine, self._key)
         if self._key in engine.reported_keys or verdict is KeyStatus.PROMISED:
             if not cut_short:

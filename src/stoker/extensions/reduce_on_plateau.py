@@ -1,23 +1,29 @@
 """Lowers the learning rate when a key has stopped improving."""
 
+import copy
+import gc
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.arguments import check_optimizer, non_negative, whole_number
-from stoker.checkpointing.optimizers import set_option
+from stoker.checkpointing.optimizers import ONE_CYCLE_RATES, set_option
 from stoker.engine import Engine, Trigger
-from stoker.extensions.monitor import Monitor
+from stoker.extensions.monitor import Monitor, explains_arguments
 from stoker.messages import describe, warn
 from stoker.reporting.values import one_element
+from stoker.torch_internals import scheduler_rates
 
 
 class ReduceOnPlateau(Monitor):
     """Multiplies the rate by `factor` after more than `patience` looks without improvement.
 
     The rates are those of torch's `ReduceLROnPlateau`, except that a relative threshold is
-    relative to the best value's magnitude, so it also works below zero.
+    relative to the best value's magnitude, so it also works below zero. A scheduler of torch's on
+    the same optimizer goes on from the lower rate.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
     >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
@@ -28,6 +34,7 @@ class ReduceOnPlateau(Monitor):
 
     modifies_objects = reports_any_key = False
 
+    @explains_arguments
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -41,9 +48,10 @@ class ReduceOnPlateau(Monitor):
         cooldown: int = 0,
         min_lr: float | Sequence[float] = 0,
         eps: float = 1e-8,
+        after: int = 0,
         trigger: Trigger | None = None,
     ) -> None:
-        super().__init__(minimize, maximize, trigger)
+        super().__init__(minimize, maximize, trigger, after)
         check_optimizer(optimizer)
         if non_negative("factor", factor) >= 1:
             raise ValueError(
@@ -73,6 +81,11 @@ class ReduceOnPlateau(Monitor):
     def step(self, value: Any) -> None:
         """Look at one value, in a loop of your own: a number, or a tensor of one element."""
         number = one_element(value)
+        if isinstance(value, Engine):
+            raise TypeError(
+                "step() takes a number, and is no handler. Attach the whole extension, which reads "
+                "the key that minimize= or maximize= names: trainer.extend(plateau)."
+            )
         if number is None:
             problem = ValueError if hasattr(value, "shape") else TypeError
             raise problem(
@@ -80,11 +93,11 @@ class ReduceOnPlateau(Monitor):
             )
         self._look(float(number), None)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "cooling": self._cooling, "scales": dict(self._scales)}
+    def _progress(self) -> dict[str, Any]:
+        return {**super()._progress(), "cooling": self._cooling, "scales": dict(self._scales)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _load_progress(self, state: Mapping[str, Any]) -> None:
+        super()._load_progress(state)
         self._cooling: int = state["cooling"]
         self._scales: dict[int, float] = dict(state.get("scales", {}))  # All reductions, by group.
 
@@ -96,6 +109,7 @@ class ReduceOnPlateau(Monitor):
             elif is_new is not None and number in self._scales:
                 group = optimizer.param_groups[number]
                 set_option(group, "lr", float(group["lr"]) * self._scales[number])
+                _scale_schedules(optimizer, {number: self._scales[number]})
 
     def _reset(self) -> None:
         super()._reset()
@@ -106,7 +120,11 @@ class ReduceOnPlateau(Monitor):
             return best - self._threshold
         return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
 
-    def _after_look(self, improved: bool, engine: Engine | None) -> None:
+    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+        if (
+            engine and self._before_end is not None
+        ):  # No step follows, and a longer run has its own.
+            return
         if self._cooling:
             self._cooling -= 1
             self._bad_looks = 0
@@ -117,12 +135,14 @@ class ReduceOnPlateau(Monitor):
     def _reduce(self) -> None:
         groups = self._optimizer.param_groups
         # All are read first, because groups may share one tensor.
-        rates = [float(group["lr"]) for group in groups]
+        rates, factors = [float(group["lr"]) for group in groups], {}
         for number, (rate, floor) in enumerate(zip(rates, self._floors(len(groups)), strict=False)):
             lower = max(rate * self._factor, floor)
             if rate - lower > self._eps:
                 set_option(groups[number], "lr", lower)
                 self._scales[number] = self._scales.get(number, 1.0) * lower / rate
+                factors[number] = lower / rate
+        _scale_schedules(self._optimizer, factors)
 
     def _floors(self, count: int) -> list[float]:
         if not isinstance(self._min_lr, list):
@@ -135,3 +155,25 @@ class ReduceOnPlateau(Monitor):
             )
             self._min_lr += [lowest] * (count - len(self._min_lr))
         return self._min_lr
+
+
+def _scale_schedules(optimizer: Any, factors: Mapping[int, float]) -> None:
+    """Schedulers such as `LambdaLR` work from their base rates, and would undo a reduction.
+
+    An optimizer does not know its schedulers, and the script may step one anywhere.
+    """
+    groups = optimizer.param_groups
+    if not any("initial_lr" in groups[number] for number in factors):
+        return
+    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    schedulers = [each for each in found if vars(each).get("optimizer") is optimizer]
+    for number, factor in factors.items():
+        for key in ONE_CYCLE_RATES if groups[number].keys() >= {*ONE_CYCLE_RATES} else ():
+            groups[number][key] = groups[number][key] * factor
+        for scheduler in schedulers:
+            for name in ("base_lrs", "max_lrs"):
+                if number < len(rates := list(getattr(scheduler, name, ()))):
+                    rates[number] = rates[number] * factor
+                    setattr(scheduler, name, rates)
+            with suppress(AttributeError, IndexError):  # It has yet to set this group's rate.
+                scheduler_rates(scheduler)[number] = copy.deepcopy(groups[number]["lr"])

@@ -7,7 +7,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stoker.engine import Engine, Extension, Trigger, is_same_trigger
+from stoker.events import Events
 from stoker.messages import describe, warn
+
+_EACH_ITERATION = ((1, "iteration"), Events.ITERATION_COMPLETED)
 
 
 class Schedule(Extension):
@@ -45,7 +48,8 @@ class Schedule(Extension):
                 warn(
                     f"this engine has a Schedule of a {type(self._scheduler).__name__} on the same "
                     "optimizer and trigger already, so the rate will be stepped twice. If a "
-                    "notebook's cell has run again, run the cell that makes the engine first."
+                    "notebook's cell has run again, run the cell that makes the engine first. "
+                    "create_trainer steps its scheduler= itself."
                 )
                 return
 
@@ -61,4 +65,7 @@ class Schedule(Extension):
     def _repeats(self, other: "Schedule") -> bool:
         schedulers = (self._scheduler, other._scheduler)  # noqa: SLF001
         kinds = [(type(each), id(getattr(each, "optimizer", each))) for each in schedulers]
-        return kinds[0] == kinds[1] and is_same_trigger(self.trigger, other.trigger)
+        triggers = (self.trigger, other.trigger)
+        if all(any(is_same_trigger(it, each) for each in _EACH_ITERATION) for it in triggers):
+            return kinds[0] == kinds[1]
+        return kinds[0] == kinds[1] and is_same_trigger(*triggers)

@@ -63,6 +63,8 @@ class Reports:
     def __init__(self, state: Any) -> None:
         self.scope: Scope = "step"
         self.batch_weight: float | None = None  # If the loop has measured this batch already.
+        self.has_dropped_output = False
+        """The step has returned a tuple or a list, and has never called `report`."""
         self.epoch = Window()
         self.routes = Routes()
         self._epoch_is_ending = False
@@ -92,6 +94,7 @@ class Reports:
         self.routes.forget()
         self.routes.seen.clear()
         self._reported_at.clear()
+        self.has_dropped_output = False
 
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:
@@ -174,7 +177,9 @@ class Reports:
     def _unreported_part(self, output: Any) -> Any:
         """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""
         if type(output) is Tensor or not isinstance(output, Mapping):
-            output = {} if type(output) is tuple or isinstance(output, Media) else {"loss": output}
+            is_sequence = type(output) is not Tensor and isinstance(output, tuple | list)
+            self.has_dropped_output = is_sequence and not self._reported_at
+            output = {} if is_sequence or isinstance(output, Media) else {"loss": output}
         if not self._reported_at:
             return output
         now = self._metrics.state.iteration

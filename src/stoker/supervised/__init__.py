@@ -1,1 +1,1 @@
-"""Ready-made steps for a model, a loss and batches of `(x, y)`."""
+"""Ready-made trainers and evaluators, prediction, and the search for a learning rate."""

@@ -51,12 +51,16 @@ def preparer(
     )
 
 
-def moved(batch: Any, device: Device, non_blocking: bool) -> Any:
-    """The batch with its tensors on the device. The containers given are left as they were."""
+def moved(batch: Any, device: Device, non_blocking: bool | None) -> Any:
+    """The batch with its tensors on the device. The containers given are left as they were.
+
+    With `non_blocking=None`, a tensor does not block on its way to CUDA, where that is safe.
+    """
     if device is None:
         return batch
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=non_blocking)
+        is_safe = non_blocking is None and torch.device(device).type == "cuda"
+        return batch.to(device, non_blocking=non_blocking or is_safe)
     if isinstance(batch, Mapping):
         mapping = copy.copy(batch) if isinstance(batch, dict | UserDict) else {}
         for key, part in batch.items():

@@ -38,6 +38,12 @@ def autocaster(
     return lambda: torch.autocast(device_of(model, device).type, dtype)
 
 
+def scaler_for(amp_mode: AmpMode, device: torch.device) -> GradScaler | None:
+    """One if autocast will compute in float16."""
+    dtype = torch.get_autocast_dtype(device.type) if amp_mode == "amp" else amp_mode
+    return GradScaler(device.type) if dtype == torch.float16 else None
+
+
 def checked_scaler(scaler: object, amp_mode: AmpMode, device: torch.device) -> GradScaler | None:
     if scaler is None or scaler is False:
         return None

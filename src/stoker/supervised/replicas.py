@@ -9,16 +9,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from stoker.distributed import ddp, fsdp
+from stoker.distributed import ddp, fsdp, world_size
 
 
 class Replicas:
     """The DDP wrappers and FSDP2 modules anywhere in a model. There may be none."""
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, finds_outer: bool = False) -> None:
+        """With `finds_outer`, the model may also be the module inside a DDP wrapper."""
         self._model = model
         self.wrappers = ddp.wrappers_in([model])
         self.sharded = fsdp.sharded_modules([model])
+        if finds_outer and not self and world_size() > 1:
+            self.wrappers = list(ddp.wrappers_around(dict(model.named_parameters())).values())
 
     def __bool__(self) -> bool:
         return bool(self.wrappers or self.sharded)
@@ -100,3 +103,11 @@ def _average_gradients(wrapper: Any) -> None:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad.div_(dist.get_world_size(group)), group=group)
+
+
+def refuse_first_fsdp(model: Module) -> None:
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise TypeError(
+            "the model is wrapped in FullyShardedDataParallel, whose shards would each be clipped "
+            "and weighted by themselves. Use torch.distributed.fsdp.fully_shard."
+        )

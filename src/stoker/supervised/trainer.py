@@ -22,7 +22,7 @@ from stoker.storage.folder import Name
 from stoker.supervised.accumulation import GradientAccumulation
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
 from stoker.supervised.precision import AmpMode, autocaster, checked_scaler, device_of
-from stoker.supervised.replicas import Replicas
+from stoker.supervised.replicas import Replicas, refuse_first_fsdp
 from stoker.supervised.update import Update
 
 
@@ -74,7 +74,7 @@ def create_supervised_trainer(
     length = whole_number("gradient_accumulation_steps", steps, 1, fix, bools=False)
     max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
     if length > 1 or max_norm is not None:
-        _refuse_first_fsdp(model)
+        refuse_first_fsdp(model)
     if deterministic:
         warn(
             "deterministic=True has no effect, and can be dropped. For a run that repeats and "
@@ -120,11 +120,3 @@ def _checked_loss(loss: object) -> Tensor:
             f"loss_fn returned {describe(loss)}, not one number. Reduce it with .mean()."
         )
     return loss.reshape(()) if loss.ndim else loss
-
-
-def _refuse_first_fsdp(model: Module) -> None:
-    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-        raise TypeError(
-            "the model is wrapped in FullyShardedDataParallel, whose shards would each be clipped "
-            "and weighted by themselves. Use torch.distributed.fsdp.fully_shard."
-        )

@@ -25,7 +25,7 @@ _CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "_fields", "_field_defaults")
 
 
 def ownership_of(engine: Engine) -> code.Ownership:
-    return code.Ownership(engine.loop.step, [e.handler for e in engine.dispatcher.entries()])
+    return code.Ownership(_users_step(engine), [e.handler for e in engine.dispatcher.entries()])
 
 
 def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
@@ -75,7 +75,7 @@ class RunWalk:
                 walker.seen[id(entry.value)] = ""
         walker.seen |= {id(engine): "", id(engine.state.metrics): ""}
 
-        owners = {id(owner_of(f)) for f in (engine.loop.step, *self._handlers(engine), given)}
+        owners = {id(owner_of(f)) for f in (_users_step(engine), *self._handlers(engine), given)}
         # Modules first, so that any other name for a layer or a parameter is an alias.
         for name, holder in sorted(named.items(), key=lambda item: not is_a(item[1], Module)):
             # The owner of the step may hold anything, such as all the data.
@@ -244,7 +244,7 @@ class RunWalk:
 
     def _add_globals(self, scope: dict[str, Any], names: Iterable[str], rules: Rules) -> None:
         module = str(scope.get("__name__", "__main__"))
-        is_script = module == "__main__" or scope is _globals_of(self._engine.loop.step)
+        is_script = module == "__main__" or scope is _globals_of(_users_step(self._engine))
         prefix = "" if is_script else f"{module.rpartition('.')[2]}."
         for name in names:
             if name in scope and not name.startswith("__"):
@@ -304,6 +304,10 @@ def owner_of(handler: Any) -> Any:
     return handler if owner is None or is_a(owner, ModuleType) else owner
 
 
+def _users_step(engine: Engine) -> Any:
+    return engine.loop.step if engine.loop.inner_step is None else engine.loop.inner_step
+
+
 def _variables_of(function: FunctionType) -> Iterator[Any]:
     yield from map(function.__globals__.get, code.globals_in(function.__code__))
     for cell in function.__closure__ or ():
@@ -319,7 +323,7 @@ def _globals_of(function: Any) -> dict[str, Any]:
 
 def _variable_names(engine: Engine) -> dict[int, str]:
     """What the script calls its objects, for those that no code names."""
-    functions = (engine.loop.step, *(entry.handler for entry in engine.dispatcher.entries()))
+    functions = (_users_step(engine), *(entry.handler for entry in engine.dispatcher.entries()))
     scopes = {id(scope): scope for scope in map(_globals_of, functions)}.values()
     variables = (
         item

@@ -1,0 +1,120 @@
+"""The files or folders of the best models, named by their rank, epoch or iteration."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.checkpointing.run_files import discard, files_under
+from stoker.storage import disk
+from stoker.storage.folder import RunFolder
+from stoker.storage.retries import retry
+
+Look = Mapping[str, Any]
+"""The `number`, `value`, `epoch` and `iteration` of a monitor's look."""
+Contents = dict[str, Tensor]
+"""The bytes of each file, by its path inside the folder, or under "." for a single file."""
+
+_COUNTER = re.compile(r"\{(epoch|iteration)\}")
+
+
+class BestFiles:
+    """Lists of looks are best first. Only the rank that writes calls the methods with `files`."""
+
+    def __init__(self, template: str, keep: int, are_folders: bool) -> None:
+        self._template, self._keep = template, keep
+        self._suffix = "" if are_folders else PurePath(template).suffix
+
+    def names(self, looks: Sequence[Look]) -> list[str]:
+        """Looks that would have the same name are numbered from 2."""
+        names, counts = [], Counter[str]()
+        for look in looks:
+            name = self._template
+            for counter in look.keys() & {"epoch", "iteration"}:
+                name = name.replace(f"{{{counter}}}", str(look[counter]))
+            counts[name] += 1
+            stem, dot, suffix = name.rpartition(".") if self._suffix else (name, "", "")
+            names.append(name if counts[name] == 1 else f"{stem}-{counts[name]}{dot}{suffix}")
+        return names
+
+    def arrange(
+        self,
+        files: RunFolder,
+        old: Sequence[Look],
+        new: Sequence[Look],
+        write: Callable[[Look, Path], object],
+    ) -> None:
+        """Go from one list to the other. `write` makes what is new, before any name changes."""
+        places = {
+            look["number"]: path for look, path in zip(old, self._paths(files, old), strict=True)
+        }
+        moves = {}
+        try:
+            for look, target in zip(new, self._paths(files, new), strict=True):
+                if (source := places.pop(look["number"], None)) is None:
+                    disk.remove(source := self._scratch(files) / str(look["number"]))
+                    disk.make_folder(source.parent)
+                    write(look, source)
+                if source != target and disk.exists(source):
+                    moves[source] = target
+            known = set(self._paths(files, old))
+            for path in set(moves.values()) - known:
+                discard(files, path)
+            for number, path in places.items():
+                # A file is replaced in one step. A folder first leaves its name, also in one.
+                if disk.is_folder(path) or (path not in moves.values() and disk.exists(path)):
+                    disk.move(path, self._scratch(files) / f"dropped-{number}")
+            while moves:
+                source = next(each for each in moves if moves[each] not in moves)
+                _replace(source, target := moves.pop(source))
+                for file in files_under(target):
+                    files.keep(file)
+        finally:
+            disk.remove(self._scratch(files))
+
+    def take_over(self, files: RunFolder, looks: Sequence[Look]) -> None:
+        """Leave only these: others are an earlier run's, or from after the checkpoint."""
+        disk.remove(self._scratch(files))
+        own = self._paths(files, looks)
+        stem = self._template.removesuffix(self._suffix)
+        texts = _COUNTER.split(stem)[::2]
+        ranks = "".join(f"|-{rank}" for rank in range(2, self._keep + 1))
+        exact = re.compile(
+            r"\d+".join(map(re.escape, texts)) + f"({ranks}){re.escape(self._suffix)}"
+        )
+        pattern = re.sub(r"\*+", "*", "*".join(map(glob.escape, texts)) + "*")
+        for path in sorted(files.root.glob(pattern)):
+            if path not in own and exact.fullmatch(path.relative_to(files.root).as_posix()):
+                discard(files, path)
+        for file in (file for path in own for file in files_under(path)):
+            files.keep(file)
+
+    def _paths(self, files: RunFolder, looks: Sequence[Look]) -> list[Path]:
+        return list(map(files.path, self.names(looks)))
+
+    def _scratch(self, files: RunFolder) -> Path:
+        return files.root / f".{self._template.replace('/', '-')}.new"
+
+
+def read_contents(path: Path) -> Contents:
+    return {
+        file.relative_to(path).as_posix(): torch.from_numpy(np.fromfile(file, np.uint8))
+        for file in files_under(path)
+    }
+
+
+def write_contents(contents: Contents, path: Path) -> None:
+    for name, values in contents.items():
+        disk.replace(path / name, values.numpy().tofile)
+
+
+def _replace(source: Path, target: Path) -> None:
+    disk.make_folder(target.parent)
+    retry(lambda: os.replace(source, target), target)

@@ -1,0 +1,223 @@
+"""`create_trainer`, in which an iteration is one update."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from stoker.arguments import check_model, check_optimizer, positive_or_none, whole_number
+from stoker.distributed import ddp
+from stoker.engine import Engine, Extension
+from stoker.events import Events
+from stoker.extensions.schedule import Schedule
+from stoker.media import Media
+from stoker.reporting.batches import default_weight
+from stoker.reporting.reports import report, reporting_to
+from stoker.reporting.values import one_element, scalar
+from stoker.reporting.window import Sum
+from stoker.storage.folder import Name
+from stoker.supervised import loss_step as checks
+from stoker.supervised.batches import Device, moved
+from stoker.supervised.precision import AmpMode, autocaster, device_of, scaler_for
+from stoker.supervised.replicas import Replicas, refuse_first_fsdp
+from stoker.supervised.update import Update
+
+_ORDER = "The order is create_trainer(model, optimizer, loss_step)."
+
+
+def create_trainer(
+    model: Module,
+    optimizer: Optimizer,
+    loss_step: Callable[[Any], Any],
+    *,
+    accumulate: int = 1,
+    weight: Callable[[Any], Any] | None = None,
+    scheduler: LRScheduler | None = None,
+    clip_grad_norm: float | None = None,
+    amp_mode: AmpMode = None,
+    device: Device = None,
+    out: Name | None = None,
+    config: Any = None,
+) -> Engine:
+    """An engine in which each iteration is one update, from `accumulate` batches.
+
+    `loss_step(batch)` returns the loss, or a mapping with `loss`. `weight(batch)` is what that is
+    a mean over, by default the batch's size. The update is that of one batch that holds them all,
+    over all ranks.
+
+    >>> model = torch.nn.Linear(1, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    >>> trainer = create_trainer(model, optimizer, lambda x: model(x).square().mean(), accumulate=2)
+    >>> state = trainer.run([torch.ones(4, 1)] * 5)
+    >>> state.iteration, sorted(state.metrics)
+    (3, ['loss', 'lr'])
+    """
+    check_model(model, _ORDER)
+    check_optimizer(optimizer, _ORDER, needs_lr=False)
+    checks.check_takes_batch("loss_step", loss_step, "lambda batch: model(**batch)")
+    weigh = default_weight if weight is None else weight
+    checks.check_takes_batch("weight=", weigh, 'lambda batch: batch["mask"].sum()')
+    count = whole_number("accumulate", accumulate, 1, "It counts an update's batches.", bools=False)
+    max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
+    refuse_first_fsdp(model)
+    autocast = autocaster(amp_mode, model, device)
+    update = Update(optimizer, scaler_for(amp_mode, device_of(model, device)), max_norm)
+    updater = Updater(model, optimizer, update)
+
+    # Checkpoints find the user's code, and what it uses, in the step's closure.
+    def forward(batch: Any) -> Any:
+        batch = moved(batch, device, non_blocking=None)
+        with autocast():
+            return loss_step(batch)
+
+    def step(engine: Engine, batches: list[Any]) -> dict[str, Any]:
+        weights = [checks.weight_of(weigh(batch)) for batch in batches]
+        return updater.train_on(engine, forward, batches, weights)
+
+    trainer = Engine(step, out=out, config=config)
+    trainer.loop.fetcher.group_size, trainer.loop.inner_step = count, loss_step
+    trainer.extend(updater)
+    if scheduler is not None:
+        trainer.extend(UpdateSchedule(scheduler, optimizer, updater))
+    if update.scaler is not None:
+        trainer.state.scaler = update.scaler
+    return trainer
+
+
+class Updater(Extension):
+    """Makes one update from a list of batches. It is attached so that the scaler is saved."""
+
+    trigger = None
+    modifies_objects = reports_any_key = False
+
+    def __init__(self, model: Module, optimizer: Optimizer, update: Update) -> None:
+        self._model, self._optimizer, self._update = model, optimizer, update
+        self._replicas: Replicas | None = None
+        self._is_checked = False
+        self.has_stepped = False
+        """Whether the latest iteration has changed the weights."""
+
+    def train_on(
+        self,
+        engine: Engine,
+        forward: Callable[[Any], Any],
+        batches: list[Any],
+        weights: list[float],
+    ) -> dict[str, Any]:
+        """Returns what it has reported."""
+        if self._replicas is None:  # Only now, since the script may shard its model late.
+            self._replicas = Replicas(self._model, finds_outer=True)
+        replicas, total = self._replicas, math.fsum(weights)
+        self._model.train()
+        if callable(train := getattr(self._optimizer, "train", None)):  # A schedule-free one.
+            train()
+        self._update.begin()
+        # The sync averages over ranks, so each divides by their mean weight.
+        divisor = replicas.mean(total) if replicas else total
+        has_weight = bool(total or divisor)  # Only a rank without any waits for its accelerator.
+        means = _Means()
+        for number, (batch, weight) in enumerate(zip(batches, weights, strict=True)):
+            if weight or (replicas and has_weight):  # Other ranks wait for this one's passes.
+                syncs = number == len(batches) - 1 or ddp.must_sync(replicas.wrappers)
+                with nullcontext() if syncs else replicas.without_gradient_sync():
+                    engine.loop.reports.batch_weight = weight
+                    with nullcontext() if weight else reporting_to(None):
+                        means.add(self._add_gradients(forward(batch), weight, divisor), weight)
+
+        own: dict[str, Any] = {}
+        if (rate := one_element(self._optimizer.param_groups[0].get("lr"))) is not None:
+            own["lr"] = rate
+        self.has_stepped = False
+        if has_weight:
+            self.has_stepped, norm = self._update.apply_and_tell()
+            if self.has_stepped and norm is not None:  # That of a skipped update is not finite.
+                own["grad_norm"] = norm
+        output = means.report(without=own) | own
+        report(own, weight=1)
+        return output
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": {} if self._update.scaler is None else self._update.scaler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._update.scaler is not None and state["scaler"]:
+            self._update.scaler.load_state_dict(state["scaler"])
+
+    def _add_gradients(self, output: Any, weight: float, divisor: Any) -> Mapping[Any, Any]:
+        if not self._is_checked and any(p.grad is not None for p in self._update.parameters()):
+            raise RuntimeError(checks.CALLS_BACKWARD)
+        self._is_checked, loss = True, checks.loss_of(output)
+        is_whole = type(divisor) is float and weight == divisor
+        try:
+            with (
+                nullcontext() if weight else checks.zero_gradients(loss, self._update.parameters())
+            ):
+                self._update.backward(loss if is_whole else loss * (weight / divisor))
+        except RuntimeError as error:
+            if "through the graph a second time" not in str(error):
+                raise
+            raise RuntimeError(
+                f"{checks.CALLS_BACKWARD} Or else it uses a tensor from an earlier batch, such as "
+                "a hidden state, which needs .detach()."
+            ) from error
+        return {**output, "loss": loss} if isinstance(output, Mapping) else {"loss": loss}
+
+
+class UpdateSchedule(Schedule):
+    """Steps the scheduler after each update that was not skipped, before any other handler."""
+
+    priority = math.inf
+    runs_on_resume = modifies_objects = reports_any_key = False
+
+    def __init__(self, scheduler: LRScheduler, optimizer: Optimizer, updater: Updater) -> None:
+        super().__init__(scheduler, Events.ITERATION_COMPLETED)
+        scheduled = getattr(scheduler, "optimizer", optimizer)
+        if scheduled.param_groups is not optimizer.param_groups and isinstance(
+            scheduled, Optimizer
+        ):
+            raise ValueError(
+                "scheduler= sets the rate of another optimizer than the one given. Make it from "
+                f"this one: {type(scheduler).__name__}(optimizer, ...)."
+            )
+        self._updater = updater
+
+    def __call__(self, engine: Engine) -> None:
+        if self._updater.has_stepped:
+            super().__call__(engine)
+
+
+class _Means:
+    """Of the numbers that `loss_step` returns for the batches of one update."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Sum] = {}
+        self._tensors: set[str] = set()
+        self._media: dict[str, Media] = {}
+
+    def add(self, output: Mapping[Any, Any], weight: float) -> None:
+        for key, value in output.items() if weight else ():
+            if isinstance(value, Media):
+                self._media[key] = value
+            elif isinstance(key, str) and (number := scalar(value)) is not None:
+                self._sums.setdefault(key, Sum()).add(number, weight)
+                self._tensors.update([key] * isinstance(value, Tensor))
+
+    def report(self, without: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the means, each as a tensor if it came as one."""
+        means = {}
+        for key, each in self._sums.items():
+            if key not in without:
+                is_on_host = isinstance(each.total, float)
+                mean: Any = each.mean() if is_on_host else each.total / each.weight
+                report({key: mean}, weight=each.weight)
+                is_tensor = is_on_host and key in self._tensors
+                means[key] = torch.scalar_tensor(mean, dtype=torch.float64) if is_tensor else mean
+        if self._media:
+            report(self._media)
+        return means
