@@ -8,11 +8,12 @@ import pytest
 import torch
 from jobs import Killed, Samples, bits, make_model, noise, seed_all
 from parts import files_in, read_rows, timeless
-from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from stoker import Engine, Events, Extension, report
+from stoker import Engine, Events, Extension, create_trainer, report
 from stoker.extensions import (
+    EMA,
     Checkpoint,
     EarlyStopping,
     Evaluate,
@@ -21,9 +22,11 @@ from stoker.extensions import (
     LogReport,
     ObserveLR,
     ParameterStatistics,
+    Profile,
     ProgressBar,
     ReduceOnPlateau,
     Schedule,
+    Timing,
 )
 
 EPOCHS, ACCUMULATED = 3, 3  # With four batches, groups and epochs do not line up.
@@ -187,6 +190,79 @@ def test_stopped_anywhere_a_run_ends_with_the_same_bits(tmp_path, trigger, strid
         assert run(out, trigger, background=background)[1] == unbroken, f"stopped at call {fuse}"
         if had_checkpoint:
             assert not [name for name in files_in(out) if "earlier" in name]
+
+
+def run_updates(out, trigger, fuse=None, **options):
+    """As `run`, with `create_trainer` and the extensions that a fine-tune has."""
+    parts, calls = Parts(), itertools.count(1)
+    model, optimizer = parts.model, parts.optimizer
+
+    def burn():
+        if next(calls) == fuse:
+            raise Killed
+
+    def loss_step(batch):
+        burn()
+        return parts.loss(batch + 0.01 * noise())
+
+    def val_step(batch):
+        burn()
+        return {"loss": parts.loss(batch)}
+
+    def save(folder):
+        torch.save(model.state_dict(), folder / "weights.pt")
+        burn()
+
+    warm_up = LambdaLR(optimizer, lambda n: min(1, (n + 1) / 3))
+    settings = {"accumulate": ACCUMULATED, "scheduler": warm_up, "clip_grad_norm": 1.0, "out": out}
+    trainer, ema = create_trainer(model, optimizer, loss_step, **settings), EMA(model, optimizer)
+    objects = {"model": model, "optimizer": optimizer}
+    trainer.extend(
+        Checkpoint(objects, trigger=trigger, ignore=["calls"], **options),
+        ema,
+        Evaluate(ema, val_step, parts.val_loader, trigger=(2, "iteration"), at_end=True),
+        ReduceOnPlateau(optimizer, minimize="val/loss", patience=0, threshold=0.9),
+        KeepBest(ema, maximize="val/loss", keep=2, restore=True, save=save, filename="worst"),
+        KeepBest(ema, minimize="val/loss", keep=2, after=1, filename="{iteration}.safetensors"),
+        timing := Timing(),
+        Profile(start=7, iterations=1),
+        LogReport(trigger=(3, "iteration"), to=lambda row: burn()),
+    )
+    for event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+        trainer.add_event_handler(event(priority=0), burn)
+    state = trainer.run(parts.loader, max_iters=7)
+
+    def untimed(row):
+        return {key: key in timing.timed_keys or value for key, value in row.items()}
+
+    kept = [name for name in files_in(out) if not name.startswith(("checkpoints", "log", "prof"))]
+    return next(calls), {
+        "weights": (bits(model), ema.updates, optimizer.param_groups[0]["lr"]),
+        "files": {name: (out / name).read_bytes() for name in kept},
+        "log": list(map(untimed, timeless(read_rows(out / "log")))),
+        "metrics": untimed(state.metrics),
+        "next draw": noise(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("trigger", "stride", "background"),
+    [((1, "iteration"), 1, False), ((3, "iteration"), 4, True)],
+    ids=["each iteration", "background"],
+)
+def test_stopped_anywhere_a_fine_tune_ends_the_same(tmp_path, trigger, stride, background):
+    calls, unbroken = run_updates(tmp_path / "unbroken", trigger, background=background)
+    assert len([name for name in unbroken["files"] if name != ".lock"]) == 4
+    assert unbroken["log"][-1].keys() >= {"val/loss", "time/step"}
+    for fuse in range(1, calls, stride):
+        out = tmp_path / str(fuse)
+        with pytest.raises(Killed):
+            run_updates(out, trigger, fuse, background=background)
+        had_checkpoint = (out / "checkpoints").exists()
+        resumed = run_updates(out, trigger, background=background)[1]
+        if not had_checkpoint:
+            resumed["files"] = {k: v for k, v in resumed["files"].items() if "earlier" not in k}
+        assert resumed == unbroken, f"stopped at call {fuse}"
 
 
 def test_a_run_that_is_stopped_again_and_again_ends_the_same(tmp_path):

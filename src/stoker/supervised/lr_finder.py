@@ -123,7 +123,9 @@ def _check(trainer: Any, model: Any, optimizer: Any, data: Any, start: Any, end:
             "of batches, or an object whose __iter__ starts again."
         )
     if not (
-        isinstance(start, Real) and isinstance(end, Real) and 0 < float(start) < float(end) < math.inf
+        isinstance(start, Real)
+        and isinstance(end, Real)
+        and 0 < float(start) < float(end) < math.inf
     ):
         raise ValueError(
             f"start= is {describe(start)} and end= is {describe(end)}, but they must be rising "
@@ -148,9 +150,11 @@ def _suggest(rates: list[float], losses: list[float]) -> float | None:
     smooth = [np.median(losses[max(0, at - reach) : at + reach + 1]) for at in range(len(losses))]
     if not smooth or not (lowest := int(np.argmin(smooth))):
         return None
-    first = np.median(losses[: lowest // 4 + 1])
-    noise = np.median(np.abs(np.diff(losses[: lowest // 2 + 1]))) if lowest > 1 else 0.0
-    if first - smooth[lowest] <= 4 * noise / math.sqrt(2 * reach + 1):
+    first = np.median(losses[: max(lowest // 4, reach) + 1])
+    # The bends of the curve's first half, where the rates are low, are the batches' noise.
+    bends = np.abs(np.diff(losses[: len(losses) // 2], n=2))
+    noise = np.median(bends) if len(bends) > 2 else 0.0
+    if first - smooth[lowest] <= 3 * noise / math.sqrt(2 * reach + 1):
         return None
     above = [at for at in range(lowest) if smooth[at] > (first + smooth[lowest]) / 2]
     return rates[max(above, default=0)]
