@@ -213,7 +213,7 @@ def run_updates(out, trigger, fuse=None, **options):
         torch.save(model.state_dict(), folder / "weights.pt")
         burn()
 
-    warm_up = LambdaLR(optimizer, lambda n: min(1, (n + 1) / 3))
+    warm_up = parts.scheduler = LambdaLR(optimizer, lambda n: min(1, (n + 1) / 3))
     settings = {"accumulate": ACCUMULATED, "scheduler": warm_up, "clip_grad_norm": 1.0, "out": out}
     trainer, ema = create_trainer(model, optimizer, loss_step, **settings), EMA(model, optimizer)
     objects = {"model": model, "optimizer": optimizer}

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from torch.nn import Module
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from stoker import data as stoker_data
@@ -56,7 +57,9 @@ def predict(model: ModelLike, step: Callable[..., Any], data: Iterable[Any]) -> 
         warn("predict's loader has drop_last=True, so the last samples may get no prediction.")
     is_shared = any(isinstance(part, _SHARDING) for part in parts_of(data))
     data, sampler = _with_recording(data)
-    inner, outputs, results = Engine(step), Outputs(length_of(data)), list[Any]()
+    # The signature of a wrapper, such as DDP, would take the engine as well.
+    inner = Engine((lambda batch: step(batch)) if isinstance(step, Module) else step)
+    outputs, results = Outputs(length_of(data)), list[Any]()
     inner.loop.may_be_shortened = False
     inner.add_event_handler(Events.ITERATION_COMPLETED, lambda it: outputs.add(it.state.output))
 
