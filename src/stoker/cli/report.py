@@ -1,73 +1,147 @@
-"""`stoker report`: one or several runs on the same axes."""
+"""`stoker report`: one or several runs on the same axes, once or as they go on."""
 
 import os
-import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from stoker.cli.runs import check_keys, open_runs
-from stoker.log.media_log import DATA_INDEX, MediaLog, page_media_name
+from stoker.cli.runs import LoadedRun, Runs, check_keys
+from stoker.log.media_log import DATA_INDEX, MediaLog, output_of, page_media_name
 from stoker.log.reader import logs_in
 from stoker.plotting import figure
-from stoker.plotting.columns import Columns
-from stoker.plotting.curves import panels, x_axis
+from stoker.plotting.columns import Columns, x_axis
+from stoker.plotting.curves import panels
 from stoker.plotting.goals import Goals
 from stoker.plotting.page import document
+from stoker.plotting.page.slides import slides
+from stoker.plotting.sweep import ranked, ranking_keys
 from stoker.reporting.keys import Keys
+from stoker.storage import disk
 from stoker.storage.config import without_passwords
 from stoker.storage.folder import RunFolder
 from stoker.storage.remote import Remote
 from stoker.storage.urls import path_or_url
 
 _MEDIA = (".media", DATA_INDEX, ".png", ".txt", ".npy")
+_MIN_PAUSE, _PAUSE_PER_SECOND = 1.0, 4
 
 
-def report(
-    paths: Sequence[str], output: str, title: str | None, x: str | None, keys: Keys, goals: Goals
-) -> str:
-    format, formats = figure.format_of(output), (*document.FORMATS, *figure.FORMATS)
-    if format not in formats or os.path.isdir(output):
-        raise ValueError(f"-o is {output!r}, not a file that ends in one of {', '.join(formats)}.")
-    target = path_or_url(output)
-    with open_runs(paths, also=lambda name: name.endswith(_MEDIA)) as runs:
+class Report:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        output: str,
+        title: str | None,
+        x: str | None,
+        keys: Keys,
+        goals: Goals,
+    ) -> None:
+        self._format, formats = figure.format_of(output), (*document.FORMATS, *figure.FORMATS)
+        if self._format not in formats or os.path.isdir(output):
+            problem = f"not a file that ends in one of {', '.join(formats)}"
+            raise ValueError(f"-o is {output!r}, {problem}.")
+        target = path_or_url(output)
+        self._target = Remote(target) if isinstance(target, str) else target.resolve()
+        if isinstance(self._target, Path) and self._target.parent.is_file():
+            raise ValueError(
+                f"-o is {output!r}, but {self._target.parent} is a file, not a folder."
+            )
+        self._paths, self._output = paths, without_passwords(output)
+        self._title, self._x, self._keys, self._goals = title, x, keys, goals
+        self.runs = Runs(paths, also=lambda name: name.endswith(_MEDIA))
+        self._drawn: object = None  # What the file shows, and what the slides do.
+        self._slides: tuple[object, list[dict[str, Any]]] = (None, [])
+
+    def write(self) -> None:
+        with self.runs:
+            runs = self.runs.read()
+            self._check_keys(runs)
+            self._draw(runs, [_media_logs(run) for run in runs], is_live=False)
+        print(f"Wrote {self._output}", flush=True)
+
+    def watch(self) -> None:
+        """Until it is interrupted. It works for at most a fifth of the time."""
+        with self.runs:
+            self.update(is_first=True)
+            print(f"Writing {self._output} as the runs go on. Ctrl-C ends it.", flush=True)
+            pause = _MIN_PAUSE
+            while True:
+                time.sleep(pause)
+                began = time.perf_counter()
+                try:
+                    self.update()
+                except OSError as error:  # A full disk or an outage may pass.
+                    self.runs.warn_once(str(error))
+                pause = max(_MIN_PAUSE, _PAUSE_PER_SECOND * (time.perf_counter() - began))
+
+    def update(self, is_first: bool = False) -> None:
+        """Draw again if a run has changed. A run or a key that is not there yet may still come."""
+        runs = self.runs.read(waits=True)
+        media_logs = [_media_logs(run) for run in runs]
+        state = [(run, run.changes) for run in runs], _signatures(media_logs)
+        try:
+            if state != self._drawn:
+                self._draw(runs, media_logs, is_live=True)
+                self._drawn = state
+            if is_first:
+                self._check_keys(runs)
+        except ValueError as error:
+            self._drawn = state
+            self.runs.warn_once(str(error))
+
+    def _check_keys(self, runs: list[LoadedRun]) -> None:
+        media = [e.metadata["key"] for r in runs for log in _media_logs(r) for e in log.entries()]
+        check_keys(self._keys, self._goals, [*(key for r in runs for key in r.log.keys), *media])
+
+    def _draw(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]], is_live: bool) -> None:
         logs = [run.log for run in runs]
-        media_logs = [_media_logs(run.file.path.parent) for run in runs]
-        media = [e.metadata["key"] for of_run in media_logs for m in of_run for e in m.entries()]
-        check_keys(keys, goals, [*(key for log in logs for key in log.keys), *media])
-        if format in document.FORMATS:
-            title = ", ".join(log.name for log in logs) if title is None else title
-            content = document.render_page(logs, media_logs, title, x, keys, goals)
+        if self._format in document.FORMATS:
+            state = [log.name for log in logs], _signatures(media_logs)
+            if state != self._slides[0]:
+                self._slides = state, list(slides(logs, media_logs, self._keys))
+            title = self._default_title(logs) if self._title is None else self._title
+            content = document.render_page(
+                logs, self._slides[1], title, self._x, self._keys, self._goals, is_live
+            )
         else:
-            content = _figure(logs, format, title, x, keys)
-    if isinstance(target, str):
-        Remote(target).write("", content)
-        return f"Wrote {without_passwords(output)}"
-    target = target.resolve()
-    if target.parent.is_file():
-        raise ValueError(f"-o is {output!r}, but {target.parent} is a file, not a folder.")
-    folder = RunFolder(target.parent)
-    folder.keep(target.name)
-    with folder.write(target.name, sync=False) as file:
-        file.write(content)
-    return f"Wrote {output}"
+            content = self._figure(logs)
+        if isinstance(self._target, Remote):
+            self._target.write("", content)
+        else:
+            folder = RunFolder(self._target.parent)
+            folder.keep(self._target.name)
+            folder.write_with(self._target.name, lambda file: file.write(content), sync=False)
+
+    def _default_title(self, logs: list[Columns]) -> str:
+        if len(self._paths) == 1 and len(logs) != 1:
+            return os.path.basename(os.path.abspath(without_passwords(self._paths[0])))
+        return ", ".join(log.name for log in logs) if len(logs) < 4 else f"{len(logs)} runs"
+
+    def _figure(self, logs: list[Columns]) -> bytes:
+        logs = [logs[index] for index in ranked(logs, self._keys, self._goals)]
+        x = x_axis(logs, self._x)
+        drawn = panels(logs, x, self._keys, *ranking_keys(logs, self._keys, self._goals)[:1])
+        if not drawn:
+            names = ", ".join(map(without_passwords, self._paths))
+            raise ValueError(f"{names}: there are no numbers to draw yet.")
+        if len(drawn) > figure.MAX_PANELS:
+            note = f"drawing {figure.MAX_PANELS} of {len(drawn)} panels. Pick some with --keys."
+            self.runs.warn_once(note)
+        return figure.render_figure(drawn, self._format, self._title, x, None, self._goals)
 
 
-def _media_logs(folder: Path) -> list[MediaLog]:
-    """The media logs of the HTML and DataFiles sinks, but not those of a run in a subfolder."""
+def _media_logs(run: LoadedRun) -> list[MediaLog]:
+    """Those of its HTML and DataFiles sinks: not an earlier run's, nor one's in a subfolder."""
+    folder, starts = run.folder.path, run.log.record.get("starts", ())
     patterns = (page_media_name("*"), f"*/{page_media_name('*')}", f"*/{DATA_INDEX}")
-    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+    if starts and all("outputs" in start for start in starts):
+        own = {folder / name for start in starts for name in start["outputs"]}
+        return [MediaLog(path) for path in paths if output_of(path) in own]
     return [MediaLog(path) for path in paths if path.parent == folder or not logs_in(path.parent)]
 
 
-def _figure(
-    logs: list[Columns], format: str, title: str | None, x: str | None, keys: Keys
-) -> bytes:
-    x = x_axis(logs, x)
-    drawn = panels(logs, x, keys)
-    if not drawn:
-        names = ", ".join(log.name for log in logs)
-        raise ValueError(f"{names}: there are no numbers to draw yet.")
-    if len(drawn) > figure.MAX_PANELS:
-        note = f"drawing {figure.MAX_PANELS} of {len(drawn)} panels. Pick some with --keys."
-        print(f"stoker: {note}", file=sys.stderr)
-    return figure.render_figure(drawn, format, title, x, None)
+def _signatures(media_logs: list[list[MediaLog]]) -> object:
+    found = ([disk.status(log.path) for log in of_run] for of_run in media_logs)
+    return [[each and disk.signature(each) for each in of_run] for of_run in found]

@@ -1,39 +1,115 @@
-"""Opens the runs that a command names."""
+"""Opens the runs that a command names, and reads on as they grow."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
-from stoker.log.reader import find_log, is_log_or_record, rows_of
-from stoker.messages import suggestion
+from stoker.cli.search import Fetcher, search
+from stoker.log.follower import LogFollower
+from stoker.log.reader import find_log
+from stoker.messages import printable, say, suggestion
 from stoker.plotting.columns import Columns
 from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
+from stoker.storage import disk
+from stoker.storage.folder import RECORD
 from stoker.storage.opening import Opened, opened
+from stoker.storage.record import read_record
+
+_MAX_NAMED = 5
 
 
-class LoadedRun(NamedTuple):
-    file: Opened
-    log: Columns
-    texts: dict[str, str]  # The strings in the last row.
+class LoadedRun:
+    """`place` is the run's folder, or the file that the user named."""
+
+    def __init__(self, place: Opened) -> None:
+        self.place, self.log = place, Columns()
+        self.folder = place if place.path.is_dir() else place.parent()
+        self.file: Opened | None = None
+        self.texts: dict[str, str] = {}  # The strings in the last row.
+        self._follower: LogFollower | None = None
+        self._record: disk.Signature | None = None
+        self.changes = 0  # It grows whenever the run's rows or its record change.
+
+    def read(self) -> None:
+        status = disk.status(self.folder.path / RECORD)
+        if (signature := status and disk.signature(status)) != self._record:
+            self.log.record, self._record = read_record(self.folder.path) or {}, signature
+            self.changes += 1
+        self.file = find_log(self.place)
+        if self._follower is None or self._follower.file.path != self.file.path:
+            self._follower = LogFollower(self.file)
+        rows, are_all = self._follower.read()
+        if are_all:
+            record, self.log, self.texts = self.log.record, Columns(), {}
+            self.log.record = record
+        self.log.extend(rows)
+        for row in rows[-1:]:
+            self.texts = {key: value for key, value in row.items() if isinstance(value, str)}
+        self.changes += bool(rows or are_all)
 
 
-@contextmanager
-def open_runs(
-    paths: Sequence[str], also: Callable[[str], bool] = lambda name: False
-) -> Iterator[list[LoadedRun]]:
+class Runs(ExitStack):
     """Of a run at a URL, the logs are fetched, and the files that `also` picks."""
-    with ExitStack() as stack:
-        files = {}
-        for path in paths:
-            place = stack.enter_context(opened(path))
-            place.fetch(lambda name: is_log_or_record(name) or also(name))
-            file = find_log(place)
-            files[file.shown if file.remote else os.path.abspath(file.path)] = file
-        names = _names([Path(path) for path in files])
-        yield [_loaded(file, name) for file, name in zip(files.values(), names, strict=True)]
+
+    def __init__(self, paths: Sequence[str], also: Callable[[str], bool] = lambda name: False):
+        super().__init__()
+        self._paths, self._also = paths, also
+        self._places: list[tuple[Opened, Fetcher]] = []
+        self._loaded: dict[Path, LoadedRun] = {}
+        self._warned: set[str] = set()
+
+    def read(self, waits: bool = False) -> list[LoadedRun]:
+        """The runs as they are now. One that cannot be read costs a warning, if there are others.
+
+        A damaged log that the user has named is an error, unless the command `waits`.
+        """
+        for path in self._paths[len(self._places) :]:
+            place = self.enter_context(opened(path))
+            self._places.append((place, Fetcher(place, self._also)))
+        runs: dict[str, LoadedRun] = {}
+        problems: list[tuple[Opened, Exception]] = []
+        vacant: list[str] = []
+        for top, fetcher in self._places:
+            fetcher.fetch()
+            with_rows = {path for path, run in self._loaded.items() if run.log.length}
+            found, empty = search(top.path, with_rows)
+            vacant += [_below(top, path).shown for path in empty]
+            for place in [_below(top, path) for path in found] or [top]:
+                run = self._loaded.get(place.path) or LoadedRun(place)
+                try:
+                    run.read()
+                except (OSError, ValueError) as error:
+                    if place is top and not waits and not isinstance(error, FileNotFoundError):
+                        raise
+                    if isinstance(error, FileNotFoundError) and place.path.is_dir():
+                        vacant.append(place.shown)
+                    problems.append((top, error))
+                    if not (run.log.length or (run.log.record and place.path.is_dir())):
+                        continue
+                self._loaded[place.path] = run
+                runs.setdefault(_absolute(run.file or place), run)
+        if not runs and not waits:
+            raise problems[0][1]
+        self._warn_of(problems, vacant)
+        for run, name in zip(runs.values(), _names(list(runs.values())), strict=True):
+            run.log.name = name
+        return list(runs.values())
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            say(f"stoker: {printable(message)}")
+
+    def _warn_of(self, problems: list[tuple[Opened, Exception]], vacant: list[str]) -> None:
+        for top, error in problems:
+            if not isinstance(error, FileNotFoundError) or not top.path.exists():
+                self.warn_once(str(error).replace(str(top.path), top.shown))
+        if new := [path for path in vacant if path not in self._warned]:
+            self._warned.update(new)
+            more = f" and {len(new) - _MAX_NAMED} more" if len(new) > _MAX_NAMED else ""
+            self.warn_once(f"there is no log in {', '.join(new[:_MAX_NAMED])}{more}.")
 
 
 def check_keys(keys: Keys, goals: Goals, known: Iterable[str]) -> None:
@@ -44,17 +120,20 @@ def check_keys(keys: Keys, goals: Goals, known: Iterable[str]) -> None:
         )
 
 
-def _loaded(file: Opened, name: str) -> LoadedRun:
-    rows = rows_of(file)
-    texts = {key: v for row in rows[-1:] for key, v in row.items() if isinstance(v, str)}
-    return LoadedRun(file, Columns(rows, name), texts)
+def _below(top: Opened, path: Path) -> Opened:
+    return top if path == top.path else top.child(path.relative_to(top.path).as_posix())
 
 
-def _names(files: list[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the runs apart."""
-    by_folder = len({file.parent for file in files}) == len(files)
-    paths = [file.parent if by_folder and file.stem.startswith("log") else file for file in files]
-    for length in range(1, max(len(path.parts) for path in paths)):
-        if len(set(names := ["/".join(path.parts[-length:]) for path in paths])) == len(paths):
-            return names
-    return [str(path) for path in paths]
+def _absolute(place: Opened) -> str:
+    return place.shown if place.remote else os.path.abspath(place.path)
+
+
+def _names(runs: list[LoadedRun]) -> list[str]:
+    """The paths of the runs, without the folders at the start that they all share."""
+    by_folder = len({_absolute(run.folder) for run in runs}) == len(runs)
+    places = [r.folder if by_folder and r.place.path.name[:3] == "log" else r.place for r in runs]
+    paths = [_absolute(place).replace(os.sep, "/").split("/") for place in places]
+    shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+    if shared < 2 <= len(runs):  # They are far apart, as on a disk and at a URL.
+        return [place.shown for place in places]
+    return ["/".join(path[shared:]) for path in paths]

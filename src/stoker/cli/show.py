@@ -1,53 +1,121 @@
-"""`stoker show`: a run's status, values and checkpoints. It only reads, and takes no lock."""
+"""`stoker show`: a run's status, values and checkpoints, or a table of several runs.
 
+It only reads, and takes no lock. It imports no NumPy, which would take most of its time.
+"""
+
+import shutil
 import time
+from collections.abc import Sequence
+from typing import Any
 
-from tqdm.utils import disp_len
-
-from stoker.cli.runs import LoadedRun, check_keys, open_runs
-from stoker.messages import describe, number_text, printable
-from stoker.plotting.curves import panels, x_axis
-from stoker.plotting.goals import Goals
+from stoker.cli.runs import LoadedRun, Runs, check_keys
+from stoker.cli.tables import aligned, wrapped
+from stoker.log.formatting import POSITION_KEYS
+from stoker.log.rows import encode
+from stoker.messages import describe, printable
+from stoker.plotting.columns import is_wanted, x_axis
+from stoker.plotting.goals import Goals, best, quantity, value_text
 from stoker.plotting.progress import duration_text, progress_text
+from stoker.plotting.sweep import ranked, ranking_keys, table
 from stoker.reporting.keys import Keys
 from stoker.storage.checkpoints import FOLDER, Checkpoints
-from stoker.storage.config import without_passwords
 from stoker.storage.manifest import RUN_FILES, Damaged, Manifest, part_of
 from stoker.storage.opening import Opened, opened
+from stoker.storage.record import SILENT_SECONDS, silent_at, status_of
 
 _MAX_LISTED, _MAX_BYTES_CHECKED = 10, 1 << 28
 _FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it stopped early."}
+_STATUSES = {
+    "finished": _FINISHED["completed"],
+    "stopped": _FINISHED["stopped"],
+    "running": "It is running.",
+    "suspended": "It is suspended.",
+    "failed": "It has failed.",
+    "silent": "It is silent: its last sign of life was {}.",
+}
 
 
-def show(path: str, x: str | None, keys: Keys, goals: Goals) -> str:
+def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json: bool) -> str:
     try:
-        with open_runs([path]) as [run]:
-            iterations = run.log.keys.get("iteration")
-            status, saved = _checkpoints(run.file.parent(), iterations[1][-1] if iterations else 0)
-            age = _age(run.file.path.stat().st_mtime)
-            heading = f"{run.file.shown}: {progress_text(run.log)}, written {age}"
-            values = _values(run, x, keys, goals)
+        with Runs(paths) as source:
+            runs = source.read()
+            check_keys(keys, goals, (key for run in runs for key in (*run.log.keys, *run.texts)))
+            runs = [runs[index] for index in ranked([run.log for run in runs], keys, goals)]
+            if as_json:
+                objects = (encode(_summary(run, keys, goals)).decode() for run in runs)
+                return "[\n" + ",\n".join(objects) + "\n]"
+            parts = _one(runs[0], x, keys, goals) if len(runs) == 1 else _several(runs, keys, goals)
     except FileNotFoundError:
-        with opened(path) as place:
-            status, saved = _checkpoints(place, 0)
-        if not saved:
-            raise
-        heading, values = f"{without_passwords(path)}: no log", []
-    parts = [
-        [printable(heading), *filter(None, [status])],
-        _table(["key", "last", "best"], values),
-        _table(["checkpoint", "epoch", "iteration", "size", "saved"], saved),
-    ]
+        with opened(paths[0]) as place:
+            if as_json or len(paths) > 1 or not place.child(FOLDER).as_checkpoints().stored():
+                raise
+            run = LoadedRun(place)
+            run.folder = place
+            parts = _one(run, x, keys, goals)
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def _values(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
-    check_keys(keys, goals, [*run.log.keys, *run.texts])
-    x = x_axis([run.log], x)
+def _summary(run: LoadedRun, keys: Keys, goals: Goals) -> dict[str, Any]:
+    log, ranking, bests = run.log, ranking_keys([run.log], keys, goals), {}
+    for key in ranking:
+        if found := best(log, key, goals.of(key)[0]):
+            position = dict.fromkeys(POSITION_KEYS) | log.position(key, found.row)
+            bests[key] = {"value": found.value, **position}
+    last: dict[str, Any] = run.texts | {key: values[-1] for key, (_, values) in log.keys.items()}
+    last |= log.position("iteration", log.length - 1)  # Whole numbers.
+    return {
+        "path": run.place.shown,
+        "status": status_of(log.record),
+        "config": log.record.get("config"),
+        "best": bests,
+        "last": {key: value for key, value in last.items() if key in keys or key in ranking},
+    }
+
+
+def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]:
+    logs = [run.log for run in runs]
+    columns = table(logs, keys, goals)
+    is_ranked = bool(columns) and columns[0].kind in ("min", "max")
+    ranks = [str(n + 1) * (is_ranked and bool(columns[0].cells[n].text)) for n in range(len(logs))]
+    needed = [
+        ["#", *ranks],
+        ["run", *(log.name for log in logs)],
+        ["status", *(status_of(log.record) for log in logs)],
+    ]
+    optional, given = [], Keys([*goals.patterns, *(keys.patterns or ())])
+    for column in columns:
+        cells = [column.name, *(cell.text for cell in column.cells)]
+        is_needed = column.kind in ("at", "setting") or column.name.partition(" ")[2] in given
+        (needed if is_needed or column is columns[0] else optional).append(cells)
+    tables = wrapped(needed + optional, len(needed), max(shutil.get_terminal_size().columns, 40))
+    advice = "Rank by another key" if is_ranked else "Rank them"
+    return [*tables, [] if goals.patterns else [f"{advice} with --minimize or --maximize."]]
+
+
+def _one(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
+    log, status = run.log, status_of(run.log.record)
+    heading = f"{run.place.shown}: no log"
+    if run.file is not None:
+        age = _age(run.file.path.stat().st_mtime)
+        heading = f"{run.file.shown}: {progress_text(log)}, written {age}"
+    iterations = log.keys.get("iteration")
+    outlook, saved = _checkpoints(run.folder, iterations[1][-1] if iterations else 0)
+    said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
+    sentences = [said] if status in ("finished", "stopped") else [said, outlook]
+    values = _values(run, x_axis([log], x), keys, goals)
+    return [
+        [printable(heading), *filter(None, [" ".join(sentences).strip()])],
+        aligned([["key", "last", "best"], *values] if values else []),
+        aligned([["checkpoint", "epoch", "iteration", "size", "saved"], *saved] if saved else []),
+    ]
+
+
+def _values(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
+    shown = [key for key in run.log.keys if key != x and is_wanted(key, keys)]
+    panels = {name: index for index, name in enumerate(dict.fromkeys(map(quantity, shown)))}
     numbers = [
-        [curve.key, number_text(curve.y[-1]), goals.best(curve, x)]
-        for curves in panels([run.log], x, keys).values()
-        for curve in curves
+        [key, value_text(run.log.keys[key][1][-1]), goals.best_text(run.log, key, x)]
+        for key in sorted(shown, key=lambda key: panels[quantity(key)])
     ]
     texts = [[key, describe(text), "text, not a number"] for key, text in run.texts.items()]
     return numbers + [line for line in texts if line[0] in keys]
@@ -99,12 +167,3 @@ def _age(written: float) -> str:
 def _size_text(size: int) -> str:
     unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:.1f} {unit}"
-
-
-def _table(header: list[str], lines: list[list[str]]) -> list[str]:
-    cells = [list(map(printable, line)) for line in [header, *lines]] if lines else []
-    widths = [max(map(disp_len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(c + " " * (w - disp_len(c)) for c, w in zip(line, widths, strict=True)).rstrip()
-        for line in cells
-    ]

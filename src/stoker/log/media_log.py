@@ -21,6 +21,12 @@ def page_media_name(page: str) -> str:
     return path.with_name(f".{path.name}.media").as_posix()
 
 
+def output_of(media_log: Path) -> Path:
+    """The page, or the folder of `DataFiles`, that a media log belongs to."""
+    is_index = media_log.name == DATA_INDEX
+    return media_log.parent if is_index else media_log.with_name(media_log.stem[1:])
+
+
 class Entry(NamedTuple):
     metadata: dict[str, Any]
     """`row`, its `epoch` and `iteration`, `key`, `kind`, and the `file` or the payload's `size`."""

@@ -1,17 +1,15 @@
-"""The numbers of a log by key, as arrays."""
+"""The numbers of a log by key, and where in the run each belongs. It needs no NumPy."""
 
+import bisect
 import math
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from stoker.log.rows import COUNTERS, Row
+from stoker.messages import suggestion
 from stoker.reporting.keys import Keys
-
-Numbers = NDArray[np.float64]
+from stoker.storage.record import latest_in
 
 ROW = "row"
 """The x axis of a log that has no counter."""
@@ -22,10 +20,12 @@ NUMBER_TYPES = (float, int)
 class Columns:
     """Grows by rows, so that each row is converted once, however often the log is drawn."""
 
-    def __init__(self, rows: Iterable[Row] = (), name: str = "") -> None:
+    def __init__(self, name: str = "") -> None:
         self.name, self.length = name, 0
         self.keys: dict[str, tuple[array[int], array[float]]] = {}  # Row numbers, and values.
-        self.extend(rows)
+        self.record: dict[str, Any] = {}
+        """The run's `run.json`, if it has one."""
+        self._rows_per_epoch = 0  # So many rows at the start are one to an epoch.
 
     def extend(self, rows: Iterable[Row]) -> None:
         keys = self.keys
@@ -44,28 +44,69 @@ class Columns:
     def has(self, key: str) -> bool:
         return key in self.keys or key == ROW
 
-    def by_row(self, key: str) -> Numbers:
-        """A value for every row: NaN where it lacks the key."""
-        if key == ROW and key not in self.keys:
-            return np.arange(1.0, self.length + 1)
-        dense = np.full(self.length, math.nan)
-        if key in self.keys:
-            numbers, values = self.keys[key]
-            dense[np.array(numbers)] = values
-        return dense
+    def value(self, key: str, row: int) -> float:
+        """NaN if the row lacks the key."""
+        if key not in self.keys:
+            return row + 1 if key == ROW else math.nan
+        rows, values = self.keys[key]
+        index = row if len(rows) == self.length else bisect.bisect_left(rows, row)
+        return values[index] if 0 <= index < len(rows) and rows[index] == row else math.nan
 
-    def against(self, key: str, x_by_row: Numbers) -> tuple[Numbers, Numbers]:
-        """The x and y of the rows that have both."""
-        numbers, values = self.keys[key]
-        x = x_by_row[np.array(numbers)]
-        placed = np.isfinite(x)
-        return x[placed], np.array(values)[placed]
+    def has_own_iterations(self, key: str) -> bool:
+        """Whether a handler has reported it now and then, and so perhaps between two rows."""
+        return any(step != 1 for _, step, _ in self.record.get("reported_at", {}).get(key, ()))
+
+    def iteration_of(self, key: str, row: int) -> float:
+        """When the row's value of this key was reported."""
+        iteration = self.value("iteration", row)
+        if not math.isfinite(iteration):
+            return iteration
+        schedule = self.record.get("reported_at", {}).get(key, [])
+        reported = latest_in(schedule, iteration, self.record.get("status") == "running")
+        return (
+            reported if reported > (self.value("iteration", row - 1) if row else 0) else iteration
+        )
+
+    def epoch_end(self, before: float) -> float:
+        """The last iteration before this one that ended an epoch, as far as the record knows."""
+        is_running = self.record.get("status") == "running"
+        return latest_in(self.record.get("epoch_ends", []), before - 1, is_running)
+
+    def position(self, key: str, row: int) -> dict[str, float]:
+        """The epoch and the iteration in which the row's value of this key was reported."""
+        epoch, end = self.value("epoch", row), self.value("iteration", row)
+        iteration = self.iteration_of(key, row)
+        while iteration < end and (end := self.epoch_end(end)) >= iteration:
+            epoch -= 1
+        found = {"epoch": epoch, "iteration": iteration}
+        return {name: int(n) if n % 1 == 0 else n for name, n in found.items() if math.isfinite(n)}
+
+    def has_a_row_per_epoch(self) -> bool:
+        """Each row is looked at once."""
+        while self._rows_per_epoch < self.length:
+            row = self._rows_per_epoch
+            step = self.value("epoch", row) - self.value("epoch", max(row - 1, 0))
+            is_same_time = self.value("iteration", row) == self.value("iteration", row - 1)
+            if not (step == 1 or (step == 0 and (is_same_time or not row))):
+                return False
+            self._rows_per_epoch += 1
+        return True
 
 
-def default_x(logs: Sequence[Columns]) -> str:
-    """`epoch` if there is a row per epoch, and otherwise the first counter that all logs have."""
-    if all(map(_has_a_row_per_epoch, logs)):
-        return "epoch"
+def x_axis(logs: Sequence[Columns], x: str | None) -> str:
+    """The key that the user named, which each log must have.
+
+    By default it is `epoch` if there is a row per epoch, or else the first counter that all have.
+    """
+    logs = [log for log in logs if log.length]
+    for log in logs:
+        if x and not log.has(x):
+            rows = f"the rows of {log.name}" if log.name else "the rows"
+            raise ValueError(
+                f"x is {x!r}, but {rows} have {list(log.keys)}.{suggestion(x, log.keys)}"
+            )
+    if x or all(log.has_a_row_per_epoch() for log in logs):
+        return x or "epoch"
     counters = ("iteration", "step", "global_step", "epoch", ROW)
     return next(key for key in counters if all(log.has(key) for log in logs))
 
@@ -80,20 +121,3 @@ def as_float(number: float) -> float:
         return float(number)
     except OverflowError:
         return math.inf if number > 0 else -math.inf
-
-
-def json_numbers(numbers: NDArray[Any]) -> list[Any]:
-    """None stands for a non-finite number. Whole numbers become ints, which are shorter."""
-    is_finite = np.isfinite(numbers)
-    if is_finite.all() and not (numbers % 1).any() and abs(numbers).max(initial=0) < 1e15:
-        return list(numbers.astype(np.int64).tolist())
-    return list(np.where(is_finite, numbers, None).tolist())  # type: ignore[call-overload]
-
-
-def _has_a_row_per_epoch(log: Columns) -> bool:
-    epochs = log.by_row("epoch")
-    if not np.isfinite(epochs).all():
-        return False
-    iterations = log.by_row("iteration")
-    steps, same_iteration = np.diff(epochs), iterations[1:] == iterations[:-1]
-    return bool(((steps == 1) | ((steps == 0) & same_iteration)).all())

@@ -1,71 +1,79 @@
 """Groups the numbers of logs into curves and panels, and shortens long curves."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.messages import suggestion
-from stoker.plotting.columns import Columns, Numbers, default_x, is_wanted
+from stoker.plotting.columns import ROW, Columns, is_wanted
+from stoker.plotting.goals import quantity
 from stoker.reporting.keys import Keys
+
+Numbers = NDArray[np.float64]
+
+# How many times the typical curve's size another may reach, in its bad direction and in any other.
+_DIVERGED, _FAR_OFF = 4, 1000
 
 
 class Curve(NamedTuple):
     key: str
     label: str
+    run: int
     colour: int
     dash: int
     x: Numbers
     y: Numbers
 
 
-def quantity(key: str) -> str:
-    """What a key measures: `loss` for `loss` and `val/loss`, `lr` for `lr/0`."""
-    words = [word for word in key.split("/") if word and not word.isdigit()]
-    return words[-1] if words else key
-
-
-def x_axis(logs: Sequence[Columns], x: str | None) -> str:
-    """The key that the user named, which each log must have, or else the default."""
-    logs = [log for log in logs if log.length]
-    for log in logs:
-        if x and not log.has(x):
-            rows = f"the rows of {log.name}" if log.name else "the rows"
-            raise ValueError(
-                f"x is {x!r}, but {rows} have {list(log.keys)}.{suggestion(x, log.keys)}"
-            )
-    return x or default_x(logs)
-
-
-def panels(logs: Sequence[Columns], x: str, keys: Keys) -> dict[str, list[Curve]]:
+def panels(
+    logs: Sequence[Columns], x: str, keys: Keys, solid: str | None = None
+) -> dict[str, list[Curve]]:
     """The curves of each quantity.
 
     In one run "val/" keeps its colour from panel to panel. Among several each run has a colour,
-    and its curves in a panel differ in their dashes.
+    and its curves in a panel differ in their dashes. The key `solid` has none.
     """
     grouped: dict[str, list[Curve]] = {}
     colours: dict[str, int] = {}
-    dashes: dict[str, dict[str, int]] = {}
+    dashes: dict[str, dict[str, int]] = {} if solid is None else {quantity(solid): {solid: 0}}
     for run, log in enumerate(logs):
-        x_by_row = log.by_row(x)
-        for key in log.keys:
-            if key == x or not is_wanted(key, keys):
-                continue
-            at, y = log.against(key, x_by_row)
-            if not len(at):
-                continue
+        for key, at, y in _points(log, x, [k for k in log.keys if k != x and is_wanted(k, keys)]):
             name = quantity(key)
             if len(logs) == 1:
                 colour = colours.setdefault(key.replace(name, "", 1), len(colours))
-                curve = Curve(key, key, colour, 0, at, y)
+                curve = Curve(key, key, run, colour, 0, at, y)
             else:
                 in_panel = dashes.setdefault(name, {})
                 dash = in_panel.setdefault(key, len(in_panel))
-                curve = Curve(key, f"{log.name}: {key}", run, dash, at, y)
+                curve = Curve(key, f"{log.name}: {key}", run, run, dash, at, y)
             grouped.setdefault(name, []).append(curve)
     return grouped
+
+
+def limits(curves: Sequence[Curve], goal: list[str]) -> tuple[float, float] | None:
+    """The lowest and highest value of a panel without the runs that have diverged, if any has."""
+    values = [finite for curve in curves if len(finite := curve.y[np.isfinite(curve.y)])]
+    if len({curve.run for curve in curves}) < 2 or not values:
+        return None
+    lows, highs = sorted(float(y.min()) for y in values), sorted(float(y.max()) for y in values)
+    # A third of the curves must be sound. Where no direction is bad, any may be the good one.
+    typical = (len(values) - 1) // 3 if len(goal) == 1 else len(values) // 2
+    low, high = lows[-1 - typical], highs[typical]
+    size = max(abs(low), abs(high), high - low) or math.inf
+    floor = low - size * (_DIVERGED if goal == ["max"] else _FAR_OFF)
+    ceiling = high + size * (_DIVERGED if goal == ["min"] else _FAR_OFF)
+    ends = [end for end in lows + highs if floor <= end <= ceiling]
+    return None if len(ends) == 2 * len(values) else (min(ends), max(ends))
+
+
+def json_numbers(numbers: NDArray[Any]) -> list[Any]:
+    """None stands for a non-finite number. Whole numbers become ints, which are shorter."""
+    is_finite = np.isfinite(numbers)
+    if is_finite.all() and not (numbers % 1).any() and abs(numbers).max(initial=0) < 1e15:
+        return list(numbers.astype(np.int64).tolist())
+    return list(np.where(is_finite, numbers, None).tolist())  # type: ignore[call-overload]
 
 
 def downsample(y: Numbers, limit: int) -> NDArray[np.intp]:
@@ -90,3 +98,48 @@ def downsample(y: Numbers, limit: int) -> NDArray[np.intp]:
     gaps = starts + in_buckets(is_gap, False).argmax(1)
     ends = np.array([0, len(y) - 1])
     return np.unique(np.concatenate([ends, starts + lowest, starts + highest, gaps[is_gap[gaps]]]))
+
+
+def _points(log: Columns, x: str, keys: list[str]) -> Iterator[tuple[str, Numbers, Numbers]]:
+    """For each key, the x and y of the rows that have both."""
+    by_row, iterations = _by_row(log, x), _by_row(log, "iteration")
+    ends = _epoch_ends(by_row, iterations, log) if x == "epoch" else None
+    for key in keys:
+        rows = np.array(log.keys[key][0])
+        at = (by_row if ends is None else iterations)[rows]
+        if (x == "iteration" or ends is not None) and log.has_own_iterations(key):
+            at = np.array([log.iteration_of(key, row) for row in log.keys[key][0]], float)
+        if ends is not None:
+            at = np.interp(at, *ends)
+        if (placed := np.isfinite(at)).any():
+            yield key, at[placed], np.array(log.keys[key][1])[placed]
+
+
+def _by_row(log: Columns, key: str) -> Numbers:
+    """A value for every row: NaN where it lacks the key."""
+    if key == ROW and key not in log.keys:
+        return np.arange(1.0, log.length + 1)
+    dense = np.full(log.length, math.nan)
+    if key in log.keys:
+        rows, values = log.keys[key]
+        dense[np.array(rows)] = values
+    return dense
+
+
+def _epoch_ends(
+    epochs: Numbers, iterations: Numbers, log: Columns
+) -> tuple[Numbers, Numbers] | None:
+    """If an epoch has several rows: the iterations at which so many epochs were done."""
+    is_placed = np.isfinite(epochs) & np.isfinite(iterations)
+    epochs, iterations = epochs[is_placed], iterations[is_placed]
+    steps, gaps = np.diff(epochs), np.diff(iterations)
+    if (epochs % 1).any() or (steps < 0).any() or (gaps < 0).any() or not gaps[steps == 0].any():
+        return None
+    # An epoch ended at its last row, unless the record knows better.
+    last = np.flatnonzero(steps)
+    known = [log.epoch_end(before) for before in iterations[last + 1].tolist()]
+    ends = np.concatenate([[min(iterations[0], 0)], np.maximum(iterations[last], known)])
+    length = (ends[-1] - ends[0]) / max(epochs[-1] - epochs[0], 1)  # The last may be under way.
+    ends = np.append(ends, max(iterations[-1], ends[-1] + length))
+    done = np.concatenate([epochs[:1] - 1, epochs[last + 1] - 1, epochs[-1:]])
+    return ends, done + (epochs[0] == 0)

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stoker.messages import printable
-from stoker.plotting.curves import Curve, downsample
+from stoker.plotting.curves import Curve, downsample, limits
+from stoker.plotting.goals import Goals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 MAX_PANELS = 24
 
-_MAX_IN_LEGEND, _LONGEST_LABEL = 10, 50
+_COLOURS, _MAX_IN_LEGEND, _LONGEST_LABEL = 10, 10, 50
 _MAX_MARKERS, _MAX_POINTS = 60, 1000
 _LARGEST = 1e300  # Beyond it, the arithmetic of the ticks overflows.
 _DASHES = ("-", "--", ":", "-.")
@@ -33,7 +34,12 @@ def format_of(name: str | os.PathLike[str]) -> str:
 
 
 def render_figure(
-    panels: dict[str, list[Curve]], format: str, title: str | None, xlabel: str, ylabel: str | None
+    panels: dict[str, list[Curve]],
+    format: str,
+    title: str | None,
+    xlabel: str,
+    ylabel: str | None,
+    goals: Goals | None = None,
 ) -> bytes:
     """An image file of the first `MAX_PANELS` panels. `ylabel` defaults to each panel's name."""
     import matplotlib
@@ -61,6 +67,9 @@ def render_figure(
         for index, (name, curves) in enumerate(drawn.items()):
             axes = figure.add_subplot(lines, columns, index + 1)
             _draw(axes, curves, lambda label: _shortened(escaped(printable(label))))
+            if ends := limits(curves, (goals or Goals()).of(curves[0].key)):
+                margin = (ends[1] - ends[0]) / 20 or abs(ends[0]) / 20 or 1
+                axes.set_ylim(max(ends[0] - margin, -_LARGEST), min(ends[1] + margin, _LARGEST))
             axes.set_xlabel(escaped(xlabel))
             axes.set_ylabel(
                 _shortened(escaped(printable(name))) if ylabel is None else escaped(ylabel)
@@ -118,17 +127,22 @@ def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> 
         kept = downsample(curve.y, _MAX_POINTS)
         is_drawn = np.isfinite(curve.y[kept])
         beside = np.pad(is_drawn, 1)
+        is_grey = curve.run >= _COLOURS  # The runs come best first, and no two share a colour.
         is_alone = is_drawn & ~beside[:-2] & ~beside[2:]  # Between gaps, no line would show it.
         lines += axes.plot(
             curve.x[kept].clip(-_LARGEST, _LARGEST),
             np.where(is_drawn, curve.y[kept].clip(-_LARGEST, _LARGEST), math.nan),
-            color=f"C{curve.colour}",
+            color="0.8" if is_grey else f"C{curve.colour}",
             linestyle=_DASHES[curve.dash % len(_DASHES)],
             linewidth=1.4,
-            zorder=2 + (len(kept) <= _MAX_MARKERS),  # Short curves, like validation, on top.
+            # Short curves, like validation, on top.
+            zorder=1.9 if is_grey else 2 + (len(kept) <= _MAX_MARKERS),
             marker="." if len(kept) <= _MAX_MARKERS or is_alone.any() else "",
             markevery=None if len(kept) <= _MAX_MARKERS else is_alone.tolist(),
         )
+    if len(curves) > _MAX_IN_LEGEND and curves[-1].run:  # Name each run before any twice.
+        order = sorted(range(len(curves)), key=lambda index: curves[index].dash)
+        lines, curves = [lines[index] for index in order], [curves[index] for index in order]
     labels = [label_of(curve.label) for curve in curves[:_MAX_IN_LEGEND]]
     # Above the panel, where it hides no curve.
     axes.legend(

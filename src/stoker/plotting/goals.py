@@ -1,50 +1,127 @@
-"""Decides whether a key is minimized or maximized, and finds the best value of its curve."""
+"""Decides what a key measures and whether it is minimized or maximized, and finds its best value."""
 
+import functools
+import math
 import re
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from stoker.messages import describe, number_text
-from stoker.plotting.curves import Curve, quantity
-from stoker.reporting.keys import Keys, KeysLike
+from stoker.plotting.columns import Columns
+from stoker.reporting.keys import Keys, KeysLike, matches
 
-# Matched against whole words of a key's last part. The first match decides.
+# Matched against whole words of a key's quantity. The first match decides.
 _GOALS = [
     (["min", "max"], r"scale|weight|std"),
     (["min"], r"loss(es)?|cost|err(or)?|perplexity|ppl|nll|cross ?entropy|r?mse|map?e|[wc]er|fid"),
     (["max"], r"acc(uracy)?|precision|recall|f1|au(ro)?c|map|m?iou|dice|r2|bleu|rouge|psnr|ssim"),
     (["max"], r"reward|return"),
 ]
+_VALIDATION = r"val|valid|validation|eval|dev"
+_SPLIT = rf"(?i:{_VALIDATION}|train|training|test)"
+
+
+class Best(NamedTuple):
+    value: float
+    row: int
 
 
 class Goals:
     """Whether lower or higher is better for each key: as the user says, or as its name suggests."""
 
-    def __init__(self, minimize: KeysLike = None, maximize: KeysLike = None) -> None:
+    def __init__(
+        self, minimize: KeysLike = None, maximize: KeysLike = None, order: Sequence[str] = ()
+    ) -> None:
+        """`order` has the patterns of both, if the user gave them in an order."""
         self._minimize, self._maximize = _keys("minimize", minimize), _keys("maximize", maximize)
-        self.patterns = [*(self._minimize.patterns or ()), *(self._maximize.patterns or ())]
+        given = [*(self._minimize.patterns or ()), *(self._maximize.patterns or ())]
+        self.patterns = list(order or given)
 
     def of(self, key: str) -> list[str]:
-        """["min"] or ["max"], and both if it is not known."""
-        if (key in self._minimize) != (key in self._maximize):
-            return ["min" if key in self._minimize else "max"]
-        words = re.sub(r"[\W_]|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", quantity(key)).lower()
-        named = (goals for goals, pattern in _GOALS if re.search(rf"\b({pattern})\d*\b", words))
-        return next(named, ["min", "max"])
+        """["min"] or ["max"], and both if it is not known. A name counts for more than a pattern."""
+        given = self._minimize, self._maximize
+        for lower, higher in (
+            [key in (k.patterns or ()) for k in given],
+            [key in k for k in given],
+        ):
+            if lower != higher:
+                return ["min" if lower else "max"]
+        return _told_by_name(key)
 
-    def best(self, curve: Curve, x: str) -> str:
-        """As in "min 0.2500 at epoch 3". NaN and the infinities are never the best."""
-        finite = np.flatnonzero(np.isfinite(curve.y))
-        values, parts = curve.y[finite], []
-        goals = self.of(curve.key) if len(finite) else []
-        if len(goals) > 1 and values.min() == values.max():
-            goals, parts = [], [f"always {number_text(values[0])}"]
-        for goal in goals:
-            at = finite[values.argmin() if goal == "min" else values.argmax()]
-            parts.append(f"{goal} {number_text(curve.y[at])} at {x} {coordinate_text(curve.x[at])}")
-        if len(finite) < len(curve.y):
-            parts.append(f"{len(curve.y) - len(finite)} not finite")
+    def ranking(self, keys: Iterable[str]) -> list[str]:
+        """The keys that have a direction: those that were given, then validation's, then others."""
+
+        def priority(key: str) -> tuple[int, bool, bool]:
+            given = [*(matches(key, pattern) for pattern in self.patterns), True].index(True)
+            is_held_out = re.search(rf"(?i)(?<![a-z])({_VALIDATION})(?![a-z])", key)
+            return given, not is_held_out, quantity(key).lower() != "loss"
+
+        return sorted((key for key in keys if len(self.of(key)) == 1), key=priority)
+
+    def best_text(self, log: Columns, key: str, x: str) -> str:
+        """As in "min 0.2500 at epoch 3"."""
+        ends = {goal: found for goal in self.of(key) if (found := best(log, key, goal))}
+        parts = [
+            f"{goal} {value_text(found.value)}{_at_text(log, key, found.row, x)}"
+            for goal, found in ends.items()
+        ]
+        if len(ends) > 1 and ends["min"].value == ends["max"].value:
+            parts = [f"always {value_text(ends['min'].value)}"]
+        values = log.keys[key][1]
+        if not math.isfinite(sum(values)) and (n := len(values) - sum(map(math.isfinite, values))):
+            parts.append(f"{n} not finite")
         return ", ".join(parts)
+
+
+def best(log: Columns, key: str, goal: str) -> Best | None:
+    """The first of the lowest or highest values. NaN and the infinities are never the best."""
+    rows, values = log.keys.get(key, ((), ()))
+    value = (min if goal == "min" else max)(filter(math.isfinite, values), default=None)
+    return None if value is None else Best(value, rows[values.index(value)])
+
+
+@functools.lru_cache(4096)
+def quantity(key: str) -> str:
+    """What a key measures.
+
+    >>> {quantity(key) for key in ("loss", "val/loss", "loss/train", "train_loss", "loss/0")}
+    {'loss'}
+    """
+    words = [word for word in key.split("/") if not re.fullmatch(rf"\d*|{_SPLIT}", word)]
+    if not words:
+        return key
+    # Lightning adds _step or _epoch to what it logs both ways.
+    found = re.fullmatch(rf"{_SPLIT}[-_. ](.+?)(?:_step|_epoch)?|(.+)[-_. ]{_SPLIT}", words[-1])
+    return found[1] or found[2] if found else words[-1]
+
+
+def value_text(value: float) -> str:
+    """
+    >>> [value_text(value) for value in (0.25, 1200.0, 1234567.89)]
+    ['0.2500', '1200', '1234567.89']
+    """
+    return f"{value:.2f}".removesuffix(".00") if 100 <= abs(value) < 1e12 else number_text(value)
+
+
+def coordinate_text(at: float) -> str:
+    return str(int(at)) if float(at).is_integer() and abs(at) < 1e15 else number_text(at)
+
+
+def _at_text(log: Columns, key: str, row: int, x: str) -> str:
+    """With both counters, unless one tells the other."""
+    position = log.position(key, row)
+    has_one_epoch = log.value("epoch", 0) == log.value("epoch", log.length - 1)
+    if x not in position or log.has_a_row_per_epoch() or (has_one_epoch and x == "iteration"):
+        position = {x: position.get(x, log.value(x, row))}
+    parts = [f"{name} {coordinate_text(at)}" for name, at in position.items() if math.isfinite(at)]
+    return f" at {', '.join(parts)}" if parts else ""
+
+
+@functools.lru_cache(4096)
+def _told_by_name(key: str) -> list[str]:
+    words = re.sub(r"[\W_]|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", quantity(key)).lower()
+    named = (goals for goals, pattern in _GOALS if re.search(rf"\b({pattern})\d*\b", words))
+    return next(named, ["min", "max"])
 
 
 def _keys(argument: str, keys: KeysLike) -> Keys:
@@ -54,7 +131,3 @@ def _keys(argument: str, keys: KeysLike) -> Keys:
         raise TypeError(
             f'{argument}= is {describe(keys)}, but takes names or patterns, such as "val/score".'
         ) from None
-
-
-def coordinate_text(at: float) -> str:
-    return str(int(at)) if float(at).is_integer() and abs(at) < 1e15 else number_text(at)

@@ -127,9 +127,9 @@ class FileSink(Sink):
 class ChartSink(FileSink):
     """Redraws the whole log when a run starts and ends, and between for at most 1% of its time."""
 
-    def __init__(self, name: str, keys: KeysLike) -> None:
+    def __init__(self, name: str, keys: KeysLike, allowance: float = 0.0) -> None:
         super().__init__(name, keys)
-        self._is_stale, self._budget = False, TimeBudget(share=0.01)
+        self._is_stale, self._budget = False, TimeBudget(share=0.01, allowance=allowance)
 
     def open(self, run: Run, rows: list[Row]) -> None:
         self._is_stale = False

@@ -1,26 +1,31 @@
 """Keeps an interactive page of the run."""
 
+import itertools
 import os
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from stoker.arguments import check_texts, file_name
 from stoker.log.formatting import utf8
 from stoker.log.media_log import MediaLog, page_media_name
-from stoker.log.rows import encode
+from stoker.log.rows import Row, encode
+from stoker.log.sink import Run
 from stoker.media import Histogram, Image, Text, Vector, kind_of
 from stoker.plotting.goals import Goals
 from stoker.plotting.page.document import FORMATS, render_page
+from stoker.plotting.page.slides import slides
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.bars import bars
 from stoker.sinks.file_sink import ChartSink
+from stoker.storage.record import read_record
 
 
 class HTML(ChartSink):
     """Writes the `keys` (all by default) to `out/filename`, as one page that opens offline.
 
     Each quantity has a panel with hover values, zoom, a log scale, smoothing, and its best and last
-    values. Media have a slider. `minimize` and `maximize` name the keys whose names do not say
-    which way is better::
+    values. Media have a slider. An open page takes in new rows by itself. `minimize` and `maximize`
+    name the keys whose names do not say which way is better::
 
         LogReport(to=[HTML(title="Digits", maximize="val/score")])
     """
@@ -37,10 +42,20 @@ class HTML(ChartSink):
         minimize: KeysLike = None,
         maximize: KeysLike = None,
     ) -> None:
-        super().__init__(file_name(self, "filename", filename, FORMATS), keys)
+        super().__init__(file_name(self, "filename", filename, FORMATS), keys, allowance=0.1)
         check_texts(x=x, title=title)
         self._x, self._title, self._goals = x, title, Goals(minimize, maximize)
         self.key_patterns = [*self.key_patterns, *self._goals.patterns]
+
+    def open(self, run: Run, rows: list[Row]) -> None:
+        self._run, self._has_ended = run, False
+        super().open(run, rows)
+
+    def close(self) -> None:
+        """Draw once more, now that the record says how the run has ended."""
+        if self._was_opened and self._written:
+            self._has_ended = self._is_stale = True
+            self._redraw()
 
     @property
     def _media_log(self) -> MediaLog:
@@ -67,5 +82,21 @@ class HTML(ChartSink):
 
     def _render(self) -> bytes:
         title = self._folder.root.name if self._title is None else self._title
-        media_logs = [[self._media_log]]
-        return render_page([self._columns], media_logs, title, self._x, self._keys, self._goals)
+        self._columns.record, logs = self._record(), [self._columns]
+        media = list(slides(logs, [[self._media_log]], self._keys))
+        return render_page(logs, media, title, self._x, self._keys, self._goals, is_live=True)
+
+    def _record(self) -> dict[str, Any]:
+        """Without the starts, so that a resumed run ends with the page of an unbroken one."""
+        record = read_record(self._folder.root) or {}
+        record = record if record.get("id") == self._run.id else {}
+        status = record.get("status", "running")
+        if self._has_ended and status == "running":
+            status = "suspended" if record else "unknown"
+        # Only rows make it draw, so the run is silent once the next is long overdue.
+        times = self._columns.keys.get("elapsed_time", ((), ()))[1]
+        waits = (b - a for a, b in itertools.pairwise([0, *times[-1000:]][-1000:]))
+        longest = max((wait for wait in waits if 0 < wait < 1e8), default=0)
+        alive_at = (datetime.now(UTC) + timedelta(seconds=2 * longest)).isoformat()
+        own = {"config": self._run.config, "status": status, "alive_at": alive_at, "starts": []}
+        return record | own

@@ -4,7 +4,8 @@ import os
 
 from stoker.arguments import check_texts, file_name
 from stoker.messages import warn
-from stoker.plotting.curves import panels, x_axis
+from stoker.plotting.columns import x_axis
+from stoker.plotting.curves import panels
 from stoker.plotting.figure import FORMATS, MAX_PANELS, format_of, render_figure
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.file_sink import ChartSink

@@ -1,19 +1,18 @@
 """What identifies a run and how it began, and `run.json`, which shows that to other programs."""
 
+import bisect
 import functools
 import json
-import platform
-import subprocess
+import math
 import sys
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from stoker.messages import say
 from stoker.storage import disk
@@ -21,11 +20,15 @@ from stoker.storage.config import Config, without_passwords
 from stoker.storage.folder import RECORD, RunFolder
 
 FORMAT = 1
-HEARTBEAT_SECONDS = 60.0
+HEARTBEAT_SECONDS, SILENT_SECONDS = 60.0, 300.0
 
 Start = Literal["fresh", "continued", "resumed", "branched"]
 """From iteration 0; from the counters in memory; from its own checkpoint; from another run's."""
 RunStatus = Literal["running", "finished", "stopped", "suspended", "failed"]
+Schedule = list[list[int]]
+"""Iterations, as `[first, step, count]` for each evenly spaced stretch of them."""
+
+_MAX_STRETCHES = 100
 
 
 @dataclass(eq=False)
@@ -39,7 +42,21 @@ class RunRecord:
     starts: list[dict[str, Any]] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     """What the script has changed for this start."""
-    status: RunStatus = "running"
+    reported_at: dict[str, Schedule] = field(default_factory=dict)
+    """When handlers reported each key. The row that holds it may be of a later iteration."""
+    epoch_ends: Schedule = field(default_factory=list)
+    on_status: Callable[[], object] | None = None
+    _status: RunStatus = "running"
+
+    @property
+    def status(self) -> RunStatus:
+        return self._status
+
+    @status.setter
+    def status(self, status: RunStatus) -> None:
+        self._status = status
+        if self.on_status is not None:
+            self.on_status()
 
     @property
     def is_restored(self) -> bool:
@@ -60,16 +77,57 @@ class RunRecord:
             "command": [without_passwords(word) for word in sys.argv],
             **_software(),
             "changes": self.changes,
+            "outputs": sorted(p.relative_to(folder.root).as_posix() for p in folder._claims),  # noqa: SLF001
         }
         self.starts = [*self.starts, start]
 
+    def note_report(self, key: str, iteration: int) -> None:
+        _extend(self.reported_at.setdefault(key, []), iteration)
+
+    def note_epoch_end(self, iteration: int) -> None:
+        _extend(self.epoch_ends, iteration)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "config": self.config, "parent": self.parent, "starts": self.starts}
+        state = {"id": self.id, "config": self.config, "parent": self.parent, "starts": self.starts}
+        reported_at = {key: list(each) for key, each in self.reported_at.copy().items()}
+        return state | {"reported_at": reported_at, "epoch_ends": list(self.epoch_ends)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Become the saved run. A config that the script gives replaces the saved one."""
         self.id, self.parent, self.starts = saved["id"], saved["parent"], saved["starts"]
         self.config = saved["config"] if self.config is None else self.config
+        self.load_schedules(saved)
+
+    def load_schedules(self, saved: Mapping[str, Any]) -> None:
+        """What a branch takes over, with its parent's rows."""
+        self.reported_at = {key: list(each) for key, each in saved.get("reported_at", {}).items()}
+        self.epoch_ends = list(saved.get("epoch_ends", []))
+
+
+def latest_in(schedule: Schedule, iteration: float, goes_on: bool) -> float:
+    """The last of its iterations up to this one. If it `goes_on`, its last stretch has no end."""
+    if not (index := bisect.bisect(schedule, [iteration, math.inf])):
+        return -math.inf
+    first, step, count = schedule[index - 1]
+    steps = (iteration - first) // step if step else 0
+    is_open = goes_on and index == len(schedule) < _MAX_STRETCHES
+    return first + step * (steps if is_open else min(steps, count - 1))
+
+
+def silent_at(record: Mapping[str, Any]) -> float:
+    """The time from which a run that says that it is running has been too long without a word."""
+    try:
+        return datetime.fromisoformat(record["alive_at"]).timestamp() + SILENT_SECONDS
+    except (KeyError, TypeError, ValueError):
+        return 0.0
+
+
+def status_of(record: Mapping[str, Any]) -> str:
+    """A `RunStatus`, "silent" or "unknown"."""
+    if record.get("status") not in get_args(RunStatus):
+        return "unknown"
+    is_silent = record["status"] == "running" and datetime.now(UTC).timestamp() > silent_at(record)
+    return "silent" if is_silent else str(record["status"])
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -98,30 +156,45 @@ def write_record(folder: RunFolder, record: RunRecord) -> None:
 @contextmanager
 def recording(folder: RunFolder, record: RunRecord) -> Iterator[None]:
     """Keep `run.json` up to date. The block sets the final status, unless an error ends it."""
-    has_ended = threading.Event()
+    has_ended, lock = threading.Event(), threading.Lock()
+
+    def write() -> None:
+        with lock:
+            write_record(folder, record)
 
     def show_life() -> None:
         while not has_ended.wait(HEARTBEAT_SECONDS):
-            write_record(folder, record)
+            write()
             if folder.mirror is not None:
                 with suppress(OSError, RuntimeError):  # The next save, or the run's end, raises it.
                     folder.mirror.push()
 
+    record.on_status = write  # So that a sink that is being closed can read how the run ended.
     record.status = "running"
-    write_record(folder, record)
     # A thread, so that no iteration has to look at a clock.
     thread = threading.Thread(target=show_life, name="stoker-record", daemon=True)
     thread.start()
     try:
         yield
     except Exception:
-        record.status = "failed"
+        record.on_status, record.status = None, "failed"
         raise
     finally:
         has_ended.set()
         thread.join()
+        record.on_status = None
         record.status = "suspended" if record.status == "running" else record.status
         write_record(folder, record)
+
+
+def _extend(schedule: Schedule, iteration: int) -> None:
+    """A stretch is replaced, never changed, so a copy of the list is safe from it."""
+    first, step, count = schedule[-1] if schedule else (0, 0, 0)
+    gap = int(iteration) - first - step * (count - 1)
+    if gap > 0 and (count == 1 or gap == step):
+        schedule[-1] = [first, gap, count + 1]
+    elif gap > 0 and len(schedule) < _MAX_STRETCHES:
+        schedule.append([int(iteration), 0, 1])
 
 
 def _is_users_own(path: Path) -> bool:
@@ -136,6 +209,10 @@ def _now() -> str:
 
 @functools.cache
 def _software() -> dict[str, Any]:
+    import platform  # Here, since they would take a tenth of the time of `stoker show`.
+    import subprocess
+    from importlib import metadata
+
     versions = {"python": platform.python_version()}
     versions |= {n: str(sys.modules[n].__version__) for n in ("torch", "numpy") if n in sys.modules}
     with suppress(metadata.PackageNotFoundError):

@@ -1,95 +1,106 @@
-"""Builds the page: one HTML file with the curves, the media and the code that shows them."""
+"""Builds the page: one HTML file with the table, the curves, the media and the code for them."""
 
+import functools
 import html
 import json
+import re
+import time
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
-import numpy as np
-
 from stoker.log.formatting import utf8
-from stoker.log.media_log import MediaLog
-from stoker.messages import number_text, printable
-from stoker.plotting.columns import Columns, json_numbers
-from stoker.plotting.curves import Curve, downsample, panels, x_axis
-from stoker.plotting.goals import Goals
-from stoker.plotting.page.slides import slides
+from stoker.messages import printable
+from stoker.plotting.columns import Columns, x_axis
+from stoker.plotting.curves import Curve, limits, panels
+from stoker.plotting.goals import Goals, value_text
+from stoker.plotting.page.points import points, points_per_curve
 from stoker.plotting.progress import progress_text
+from stoker.plotting.sweep import flattened, ranked, ranking_keys, setting_text, table
 from stoker.reporting.keys import Keys
+from stoker.storage.record import silent_at, status_of
 
 FORMATS = ("html", "htm")
 
-_TOTAL_POINTS, _MAX_POINTS, _MIN_POINTS = 80_000, 8000, 50
+# In the order in which they import each other.
+_MODULES = ("dom", "view", "axes", "paint", "zoom", "panel", "slides", "table", "live", "main")
 
 
 def render_page(
     logs: Sequence[Columns],
-    media_logs: Sequence[Sequence[MediaLog]],
+    slides: list[dict[str, Any]],
     title: str,
     x: str | None,
     keys: Keys,
     goals: Goals,
+    is_live: bool,
 ) -> bytes:
-    """The page of several runs. `logs` and `media_logs` have one item for each run."""
-    x = x_axis(logs, x)
-    grouped = panels(logs, x, keys)
-    limit = _points_per_curve([len(curve.y) for curves in grouped.values() for curve in curves])
+    """A page that `is_live` looks for a newer version of its own file while it is open."""
+    x, ranking = x_axis(logs, x), ranking_keys(logs, keys, goals)
+    grouped = panels(logs, x, keys, *ranking[:1])
+    limit = points_per_curve([len(curve.y) for curves in grouped.values() for curve in curves])
+
+    def series(curve: Curve) -> dict[str, Any]:
+        names = {name: getattr(curve, name) for name in ("key", "label", "run", "colour", "dash")}
+        best = goals.best_text(logs[curve.run], curve.key, x)
+        return names | {"last": value_text(curve.y[-1]), "best": best} | points(curve, limit)
+
+    drawn = [
+        {"name": name, "limits": limits(c, goals.of(c[0].key)), "curves": list(map(series, c))}
+        for name, c in grouped.items()
+    ]
+    if len(logs) > 1:  # The panel of the key that ranks comes first.
+        drawn.sort(key=lambda panel: all(c.key not in ranking[:1] for c in grouped[panel["name"]]))
     data = {
+        "title": printable(title),
+        "written": str(time.time()),  # Also its version, which the script compares as text.
+        "isLive": is_live,
         "x": x,
-        "runs": [{"name": log.name, "progress": progress_text(log)} for log in logs],
-        "panels": [
-            {"name": name, "curves": [_series(curve, x, goals, limit) for curve in curves]}
-            for name, curves in grouped.items()
-        ],
-        "slides": list(slides(logs, media_logs, keys)),
+        "runs": list(map(_run, logs)),
+        "order": ranked(logs, keys, goals),
+        "columns": [column._asdict() for column in table(logs, keys, goals)],
+        "panels": drawn,
+        "slides": slides,
     }
     page = Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),
+        written=data["written"],
         licence=_asset("vendor/LICENSE"),
         style=_asset("vendor/uPlot.min.css") + _asset("page.css"),
         library=_asset("vendor/uPlot.iife.min.js"),
-        script=_asset("page.js"),
+        probe=_asset("script/probe.js"),
+        script=_script(),
         # With no "<" in it, no key can end the element or start a comment.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
     return utf8(page)
 
 
+def _run(log: Columns) -> dict[str, Any]:
+    record = log.record
+    sections = {"Config": record.get("config"), "Parent": record.get("parent")}
+    sections |= {f"Start {n}": start for n, start in enumerate(record.get("starts", ()), 1)}
+    return {
+        "name": log.name,
+        "progress": progress_text(log),
+        "status": status_of(record),
+        "silentAt": silent_at(record),
+        "details": [
+            [name, [[key, setting_text(value)] for key, value in flattened(section).items()]]
+            for name, section in sections.items()
+            if section
+        ],
+    }
+
+
+@functools.cache
+def _script() -> str:
+    """The modules as one script, since a page that is one file has nothing to import from."""
+    modules = "\n".join(_asset(f"script/{name}.js") for name in _MODULES)
+    return re.sub(r"(?m)^import [^;]*;\n|^export ", "", modules)
+
+
+@functools.cache
 def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _points_per_curve(lengths: list[int]) -> int:
-    """How many points a curve may keep. Long curves get the share that short ones do not use."""
-    left = _TOTAL_POINTS
-    for index, length in enumerate(sorted(lengths)):
-        if length > (share := left // (len(lengths) - index)):
-            return max(min(share, _MAX_POINTS), _MIN_POINTS)
-        left -= length
-    return _MAX_POINTS
-
-
-def _series(curve: Curve, x: str, goals: Goals, limit: int) -> dict[str, Any]:
-    order = np.argsort(curve.x, kind="stable")
-    at, y = curve.x[order], curve.y[order]
-    kept = downsample(y, limit)
-    series = {
-        "label": curve.label,
-        "colour": curve.colour,
-        "dash": curve.dash,
-        "last": number_text(curve.y[-1]),
-        "best": goals.best(curve, x),
-        "spacing": min(float(at[-1]) - float(at[0]), 1e300) / max(len(at) - 1, 1),
-        "x": json_numbers(at[kept]),
-        "y": json_numbers(y[kept]),
-    }
-    if len(kept) < len(y):
-        # The kept points are extremes, so smoothing needs the means of the rows up to each.
-        is_finite, starts = np.isfinite(y), np.append(0, kept[:-1] + 1)
-        counts = np.add.reduceat(is_finite.astype(int), starts)
-        with np.errstate(all="ignore"):
-            means = np.add.reduceat(np.where(is_finite, y, 0), starts) / counts
-        series |= {"counts": counts.tolist(), "means": json_numbers(means)}
-    return series

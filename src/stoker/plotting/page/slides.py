@@ -41,7 +41,7 @@ def slides(
     budget, chosen = _MAX_BYTES, {}
     order = sorted(found, key=lambda name: (name[1] == "Image", found[name][1][-1].end))
     for index, name in enumerate(order):
-        frames = _frames(*found[name], budget // (len(order) - index))
+        frames = _frames(logs[name[2]], *found[name], budget // (len(order) - index))
         budget -= sum(len(frame["content"]) for frame in frames)
         chosen[name] = frames
     key_order = list(dict.fromkeys(key for key, _, _ in found))
@@ -49,13 +49,16 @@ def slides(
         if frames := chosen[key, kind, run]:
             label = key if len(logs) == 1 else f"{logs[run].name}: {key}"
             total = len(found[key, kind, run][1])
-            yield {"label": label, "kind": kind, "total": total, "frames": frames}
+            names = {"label": label, "key": key, "run": run, "kind": kind}
+            yield names | {"total": total, "frames": frames}
 
 
-def _frames(media_log: MediaLog, entries: list[Entry], budget: int) -> list[dict[str, str]]:
+def _frames(
+    log: Columns, media_log: MediaLog, entries: list[Entry], budget: int
+) -> list[dict[str, Any]]:
     max_bytes = budget // min(len(entries), _FRAMES_BEFORE_SHRINKING)
     spaced = np.linspace(len(entries) - 1, 0, min(len(entries), _MAX_FRAMES)).round().astype(int)
-    frames: dict[int, dict[str, str]] = {}
+    frames: dict[int, dict[str, Any]] = {}
     for index in _coarse_to_fine(spaced.tolist()):
         metadata = entries[index].metadata
         try:
@@ -65,8 +68,11 @@ def _frames(media_log: MediaLog, entries: list[Entry], budget: int) -> list[dict
             continue
         if (budget := budget - len(content)) < 0 and frames:
             break
-        at = position_text(metadata) or f"row {metadata['row'] + 1}"
-        frames[index] = {"at": at, "content": content}
+        row = metadata["row"]
+        is_logged = log.value("iteration", row) == metadata.get("iteration")
+        at = position_text(log.position(metadata["key"], row) if is_logged else metadata)
+        at = at or f"row {row + 1}"
+        frames[index] = {"row": row, "at": at, "content": content}
     return [frames[index] for index in sorted(frames)]
 
 

@@ -5,8 +5,7 @@ import html
 from typing import Any
 
 from stoker.media import Histogram, Image, Text
-from stoker.plotting.columns import json_numbers
-from stoker.plotting.curves import Curve, downsample
+from stoker.plotting.curves import Curve, downsample, json_numbers
 from stoker.sinks.bars import bars
 
 _MAX_POINTS, _MAX_MARKERS = 2000, 60

@@ -6,8 +6,9 @@ from weakref import WeakValueDictionary
 from stoker.log.formatting import position_text
 from stoker.log.rows import Row
 from stoker.media import Media
-from stoker.plotting.columns import Columns
-from stoker.plotting.curves import Curve, panels, quantity, x_axis
+from stoker.plotting.columns import Columns, x_axis
+from stoker.plotting.curves import Curve, panels
+from stoker.plotting.goals import quantity
 from stoker.reporting.keys import Keys
 from stoker.sinks.visdom import panes
 from stoker.sinks.visdom.client import Client
