@@ -133,7 +133,7 @@ def _names(runs: list[LoadedRun]) -> list[str]:
     by_folder = len({_absolute(run.folder) for run in runs}) == len(runs)
     places = [r.folder if by_folder and r.place.path.name[:3] == "log" else r.place for r in runs]
     paths = [_absolute(place).replace(os.sep, "/").split("/") for place in places]
-    shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+    shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (Lists.)
     if shared < 2 <= len(runs):  # They are far apart, as on a disk and at a URL.
         return [place.shown for place in places]
     return ["/".join(path[shared:]) for path in paths]

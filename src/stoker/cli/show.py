@@ -82,10 +82,12 @@ def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]
         ["run", *(log.name for log in logs)],
         ["status", *(status_of(log.record) for log in logs)],
     ]
-    optional, given = [], Keys([*goals.patterns, *(keys.patterns or ())])
+    optional: list[list[str]] = []
+    given = Keys([*goals.patterns, *(keys.patterns or ())])
     for column in columns:
         cells = [column.name, *(cell.text for cell in column.cells)]
-        is_needed = column.kind in ("at", "setting") or column.name.partition(" ")[2] in given
+        is_given = column.kind != "last" and column.name.partition(" ")[2] in given
+        is_needed = is_given or column.kind in ("at", "setting")
         (needed if is_needed or column is columns[0] else optional).append(cells)
     tables = wrapped(needed + optional, len(needed), max(shutil.get_terminal_size().columns, 40))
     advice = "Rank by another key" if is_ranked else "Rank them"

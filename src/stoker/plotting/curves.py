@@ -27,28 +27,28 @@ class Curve(NamedTuple):
     y: Numbers
 
 
-def panels(
-    logs: Sequence[Columns], x: str, keys: Keys, solid: str | None = None
-) -> dict[str, list[Curve]]:
+def panels(logs: Sequence[Columns], x: str, keys: Keys, solid: str = "") -> dict[str, list[Curve]]:
     """The curves of each quantity.
 
     In one run "val/" keeps its colour from panel to panel. Among several each run has a colour,
-    and its curves in a panel differ in their dashes. The key `solid` has none.
+    and its curves in a panel differ in their dashes. Keys of the same split as `solid` have none.
     """
     grouped: dict[str, list[Curve]] = {}
     colours: dict[str, int] = {}
-    dashes: dict[str, dict[str, int]] = {} if solid is None else {quantity(solid): {solid: 0}}
+    dashes: dict[str, list[str]] = {}
+    known = dict.fromkeys(key for log in logs for key in log.keys)
+    wanted = dict.fromkeys(key for key in known if key != x and is_wanted(key, keys))
+    for key in sorted(wanted, key=lambda key: _split(key) != _split(solid)):
+        dashes.setdefault(quantity(key), []).append(key)
     for run, log in enumerate(logs):
-        for key, at, y in _points(log, x, [k for k in log.keys if k != x and is_wanted(k, keys)]):
-            name = quantity(key)
+        for key, at, y in _points(log, x, [key for key in log.keys if key in wanted]):
             if len(logs) == 1:
-                colour = colours.setdefault(key.replace(name, "", 1), len(colours))
+                colour = colours.setdefault(_split(key), len(colours))
                 curve = Curve(key, key, run, colour, 0, at, y)
             else:
-                in_panel = dashes.setdefault(name, {})
-                dash = in_panel.setdefault(key, len(in_panel))
+                dash = dashes[quantity(key)].index(key)
                 curve = Curve(key, f"{log.name}: {key}", run, run, dash, at, y)
-            grouped.setdefault(name, []).append(curve)
+            grouped.setdefault(quantity(key), []).append(curve)
     return grouped
 
 
@@ -98,6 +98,11 @@ def downsample(y: Numbers, limit: int) -> NDArray[np.intp]:
     gaps = starts + in_buckets(is_gap, False).argmax(1)
     ends = np.array([0, len(y) - 1])
     return np.unique(np.concatenate([ends, starts + lowest, starts + highest, gaps[is_gap[gaps]]]))
+
+
+def _split(key: str) -> str:
+    """What a key has besides its quantity, such as "val/"."""
+    return "".join(key.rsplit(quantity(key) or "/", 1))
 
 
 def _points(log: Columns, x: str, keys: list[str]) -> Iterator[tuple[str, Numbers, Numbers]]:

@@ -1,4 +1,4 @@
-"""Decides what a key measures and whether it is minimized or maximized, and finds its best value."""
+"""Decides what a key measures and which way is better, and finds its best value."""
 
 import functools
 import math
@@ -38,7 +38,7 @@ class Goals:
         self.patterns = list(order or given)
 
     def of(self, key: str) -> list[str]:
-        """["min"] or ["max"], and both if it is not known. A name counts for more than a pattern."""
+        """["min"] or ["max"], and both if it is not known. A name overrules a pattern."""
         given = self._minimize, self._maximize
         for lower, higher in (
             [key in (k.patterns or ()) for k in given],

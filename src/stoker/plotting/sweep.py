@@ -58,7 +58,7 @@ def table(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[Column]:
             ]
             columns.append(Column(name if len(columns) > 1 else f"at {name}", "at", cells))
         last = [_value(log.keys[key][1][-1] if key in log.keys else None) for log in logs]
-        columns += [Column("last", "last", last), *_differing_settings(logs)]
+        columns += [*_differing_settings(logs), Column(f"last {key}", "last", last)]
     return columns or list(_differing_settings(logs))
 
 

@@ -14,7 +14,7 @@ from stoker.log.formatting import utf8
 from stoker.messages import printable
 from stoker.plotting.columns import Columns, x_axis
 from stoker.plotting.curves import Curve, limits, panels
-from stoker.plotting.goals import Goals, value_text
+from stoker.plotting.goals import Goals, quantity, value_text
 from stoker.plotting.page.points import points, points_per_curve
 from stoker.plotting.progress import progress_text
 from stoker.plotting.sweep import flattened, ranked, ranking_keys, setting_text, table
@@ -46,12 +46,13 @@ def render_page(
         best = goals.best_text(logs[curve.run], curve.key, x)
         return names | {"last": value_text(curve.y[-1]), "best": best} | points(curve, limit)
 
-    drawn = [
-        {"name": name, "limits": limits(c, goals.of(c[0].key)), "curves": list(map(series, c))}
-        for name, c in grouped.items()
-    ]
+    def panel(name: str) -> dict[str, Any]:
+        ends = limits(grouped[name], goals.of(grouped[name][0].key))
+        return {"name": name, "limits": ends, "curves": list(map(series, grouped[name]))}
+
+    order = list(grouped)
     if len(logs) > 1:  # The panel of the key that ranks comes first.
-        drawn.sort(key=lambda panel: all(c.key not in ranking[:1] for c in grouped[panel["name"]]))
+        order.sort(key=lambda name: name not in map(quantity, ranking[:1]))
     data = {
         "title": printable(title),
         "written": str(time.time()),  # Also its version, which the script compares as text.
@@ -60,7 +61,7 @@ def render_page(
         "runs": list(map(_run, logs)),
         "order": ranked(logs, keys, goals),
         "columns": [column._asdict() for column in table(logs, keys, goals)],
-        "panels": drawn,
+        "panels": list(map(panel, order)),
         "slides": slides,
     }
     page = Template(_asset("page.html")).substitute(

@@ -43,7 +43,7 @@ def points(curve: Curve, limit: int) -> dict[str, Any]:
 
 
 def _rounded(values: Numbers, span: float) -> Numbers:
-    """Shorter as text, with enough digits of each value, and of the curve's span if that is less."""
+    """Shorter as text. It keeps the digits of each value, or of the span if that is smaller."""
     scale = 10 ** (_DIGITS - np.floor(np.log10(np.minimum(abs(values), span))))
     rounded = np.round(values * scale) / scale
     return np.where(np.isfinite(rounded), rounded, values)

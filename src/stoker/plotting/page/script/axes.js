@@ -60,7 +60,7 @@ const nearing = new IntersectionObserver(
       if (isIntersecting) target.drawIfStale();
     }
   },
-  { rootMargin: "300px" },
+  { rootMargin: "100px" },
 );
 
 // A card draws only when it is near the screen, so a click costs the same on a page of any length.

@@ -5,10 +5,11 @@ import { page, statusOf } from "./view.js";
 
 const PAUSE = 1000;
 const PATIENCE = 30_000;
+const UNITS = [[86400, "d"], [3600, "h"], [60, "min"]];
 let isReachable = true;
 
 function ageText(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([n]) => seconds >= n) ?? [1, "s"];
+  const [size, unit] = UNITS.find(([size]) => seconds >= size) ?? [1, "s"];
   return `${Math.floor(Math.max(seconds, 0) / size)} ${unit} ago`;
 }
 
@@ -16,7 +17,8 @@ export function showFreshness() {
   const { runs, written, isLive } = page.report;
   const statuses = runs.map(statusOf);
   const counts = [...new Set(statuses)].filter((status) => status !== "unknown").map((status) => {
-    return runs.length > 1 ? `${statuses.filter((each) => each === status).length} ${status}` : status;
+    const count = statuses.filter((each) => each === status).length;
+    return runs.length > 1 ? `${count} ${status}` : status;
   });
   setText(byId("status"), counts.join(", "));
   byId("status").dataset.status = statuses.includes("running") ? "running" : statuses[0];
@@ -46,7 +48,7 @@ function probe() {
 
 export async function follow(take) {
   for (;;) {
-    const isQuiet = page.report.runs.every(({ status }) => status !== "running" && status !== "unknown");
+    const isQuiet = page.report.runs.every(({ status }) => !/running|unknown/.test(status));
     await new Promise((resolve) => setTimeout(resolve, isQuiet ? 3 * PAUSE : PAUSE));
     if (document.hidden) continue;
     const text = await probe();

@@ -50,7 +50,9 @@ function start() {
   }
   byId("about").onclick = () => showDetails(page.report.runs[0]);
   byId("everything").onclick = () => change({ chosen: [], runFilter: "" });
-  byId("details").onclick = ({ target }) => target.matches("dialog, button") && byId("details").close();
+  byId("details").onclick = ({ target }) => {
+    if (target.matches("dialog, button")) byId("details").close();
+  };
   addEventListener("keydown", ({ key }) => {
     if (key === "Escape" && !byId("details").open) change({ chosen: [] });
   });
@@ -59,7 +61,9 @@ function start() {
     showMarkedRow();
     for (const card of cards()) if (card.isNear) card.showMark?.();
   });
+  byId("ranking").onscroll = window.onresize = () => showTable();
   addEventListener("beforeprint", () => {
+    showTable(true);
     for (const card of cards()) card.drawIfStale();
   });
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", render);

@@ -98,6 +98,7 @@ export function paint(context, box, scales, curves, isMarked = false) {
   }
 
   const grey = themed("--other");
+  const firstDash = Math.min(...curves.map(({ dash }) => dash));
   const isAlone = isMarked || page.drawn.length === 1;
   context.save();
   context.beginPath();
@@ -106,6 +107,7 @@ export function paint(context, box, scales, curves, isMarked = false) {
   context.lineJoin = "bevel";
   for (const curve of curves) {
     const colour = colourOf(curve) ?? (isMarked ? themed("--ink") : null);
+    if (!colour && curve.dash > firstDash) continue; // In grey, keys could not be told apart.
     const xs = curve.x.map(toX);
     context.strokeStyle = context.fillStyle = colour ?? grey;
     context.setLineDash([]);
@@ -114,9 +116,10 @@ export function paint(context, box, scales, curves, isMarked = false) {
       if (curve.low) band(xs, curve);
       else line(xs, curve.y, 1, false);
     }
-    context.globalAlpha = curve.dash && !isAlone ? 0.55 : 1;
+    const isMinor = curve.dash > firstDash;
+    context.globalAlpha = (isMinor || !colour) && !isAlone ? 0.55 : 1;
     if (colour) context.setLineDash(DASHES[curve.dash % 4].map((n) => n * devicePixelRatio));
-    const width = isMarked ? 2.4 : colour && !curve.dash ? 1.6 : 1;
+    const width = isMarked ? 2.4 : colour && !isMinor ? 1.6 : 1;
     line(xs, smoothed(curve), width, (isAlone || curves.length < 9) && xs.length <= 60);
   }
   context.restore();

@@ -8,31 +8,36 @@ import { zoomable } from "./zoom.js";
 
 const NO_DATA = [[0, 1], [0, 1]];
 
-// The ranges that show the curves. Among several runs, those that diverged may leave the top.
-function scalesOf(curves, limits, { zoom, isLog = false, showsAll }) {
-  const ends = [Math.min(...curves.map(({ x }) => x[0])), Math.max(...curves.map(({ x }) => x.at(-1)))];
-  const x = zoom?.x ?? (ends[0] === ends[1] ? [ends[0] - 1, ends[0] + 1] : widened(...ends, 0));
-  let undrawn = 0;
-  const extents = curves.map((curve) => {
-    let [low, high] = [Infinity, -Infinity];
-    for (const values of curve.low ? [curve.low, curve.y, curve.high] : [curve.y]) {
-      for (let index = nearest(curve.x, x[0]), last = nearest(curve.x, x[1]); index <= last; index++) {
-        const y = placed(values[index], isLog);
-        if (y < low) low = y;
-        if (y > high) high = y;
-        if (Number.isNaN(y) && values[index] !== null && values === (curve.low ?? curve.y)) undrawn++;
-      }
+// The lowest and highest place of a curve between two x, and how many of its points have none.
+function extentOf(curve, [left, right], isLog) {
+  const extent = { run: curve.run, low: Infinity, high: -Infinity, undrawn: 0 };
+  const [first, last] = [nearest(curve.x, left), nearest(curve.x, right)];
+  for (const values of curve.low ? [curve.high, curve.y, curve.low] : [curve.y]) {
+    extent.undrawn = 0;
+    for (let index = first; index <= last; index++) {
+      const y = placed(values[index], isLog);
+      if (y < extent.low) extent.low = y;
+      if (y > extent.high) extent.high = y;
+      if (Number.isNaN(y) && values[index] !== null) extent.undrawn++;
     }
-    return { run: curve.run, low, high };
-  });
+  }
+  return extent;
+}
+
+// The ranges that show the curves. Beside sound runs, those that diverged go off the scale.
+function scalesOf(curves, limits, { zoom, isLog = false, showsAll }) {
+  const left = Math.min(...curves.map(({ x }) => x[0]));
+  const right = Math.max(...curves.map(({ x }) => x.at(-1)));
+  const x = zoom?.x ?? (left === right ? [left - 1, left + 1] : widened(left, right, 0));
+  const extents = curves.map((curve) => extentOf(curve, x, isLog));
   const [floor, ceiling] = (limits ?? [null, null]).map((limit) => placed(limit, isLog));
-  const isOff = ({ low, high }) => low < floor || high > ceiling;
-  const offScale = extents.every(isOff) ? [] : extents.filter(isOff);
-  const inside = extents
-    .flatMap(({ low, high }) => [low, high])
-    .filter((y) => Number.isFinite(y) && (showsAll || !offScale.length || !isOff({ low: y, high: y })));
+  const isOff = (y) => Number.isFinite(y) && (y < floor || y > ceiling);
+  const off = new Set(extents.filter((e) => isOff(e.low) || isOff(e.high)).map(({ run }) => run));
+  const offScale = extents.every(({ run }) => off.has(run)) ? [] : [...off];
+  const ends = extents.flatMap(({ low, high }) => [low, high]).filter(Number.isFinite);
+  const inside = showsAll || !offScale.length ? ends : ends.filter((y) => !isOff(y));
   const y = zoom?.y ?? widened(Math.min(...inside), Math.max(...inside), 0.05);
-  return { x, y, isLog, undrawn, offScale: [...new Set(offScale.map(({ run }) => run))] };
+  return { x, y, isLog, offScale, undrawn: extents.reduce((sum, e) => sum + e.undrawn, 0) };
 }
 
 function notesOn(curves, { undrawn, offScale }, { showsAll }) {
@@ -42,7 +47,7 @@ function notesOn(curves, { undrawn, offScale }, { showsAll }) {
   return [
     names.length && !showsAll && `Off the scale: ${names.join(", ")}${more}.`,
     undrawn && `Not drawn: ${counted(undrawn, "point")} at or below zero.`,
-    rows > 1 && `Thinned: the line is the mean of up to ${rows} rows, and the band their range.`,
+    rows > 1 && `Thinned: the mean and the range of up to ${rows} rows a point.`,
   ].filter(Boolean).join(" ");
 }
 
@@ -147,7 +152,7 @@ export function makePanel({ name }) {
   }
 
   function makeChart() {
-    const isWhole = () => curves.every(({ x }) => Number.isInteger(x[0]) && x.every(Number.isInteger));
+    const isWhole = () => curves.every(({ x }) => x.every(Number.isInteger));
     const off = () => null;
     const options = {
       width: card.area.clientWidth,
@@ -173,7 +178,7 @@ export function makePanel({ name }) {
   function draw() {
     scales = scalesOf(curves, limits, choices);
     [reset.hidden, all.hidden] = [!choices.zoom, !scales.offScale.length];
-    [log.ariaPressed, all.ariaPressed] = [choices.isLog, choices.showsAll].map((on) => String(!!on));
+    [log.ariaPressed, all.ariaPressed] = [String(!!choices.isLog), String(!!choices.showsAll)];
     setText(note, notesOn(curves, scales, choices));
     if (card.chart) card.chart.setData(NO_DATA);
     else makeChart();
@@ -188,7 +193,7 @@ export function makePanel({ name }) {
     if (choices.x !== page.report.x) Object.assign(choices, { x: page.report.x, zoom: null });
     const places = new Map(page.drawn.map((run, place) => [run, place]));
     const matching = panel.curves.filter(({ key, run }) => places.has(run) && matchesKey(key));
-    matching.sort((one, other) => places.get(one.run) - places.get(other.run) || one.dash - other.dash);
+    matching.sort((a, b) => places.get(a.run) - places.get(b.run) || a.dash - b.dash);
     const keys = [...new Map(matching.map((curve) => [curve.key, curve])).values()];
     const hasChips = page.report.runs.length > 1 && keys.length > 1;
     keep(chips, hasChips ? keys : [], ({ key }) => key, ({ key }) => makeToggle(key));

@@ -3,7 +3,8 @@
 {
   const known = parent !== window && window.name.match(/^stoker (.*)/)?.[1];
   // No other site may read the page by framing it.
-  const answer = (text) => parent.postMessage(text, location.protocol === "file:" ? "*" : location.origin);
+  const origin = location.protocol === "file:" ? "*" : location.origin;
+  const answer = (text) => parent.postMessage(text, origin);
   if (known === document.documentElement.dataset.written) {
     answer("");
     window.stop();

@@ -30,9 +30,11 @@ function makeBars(card, kind, readout, bars) {
 export function makeSlides({ label, kind }) {
   const card = makeCard(label, draw);
   const choices = choicesOf(`${kind} ${label}`);
-  const readout = kind === "Image" || kind === "Text" ? null : add(card.top, "span", { className: "moment" });
-  const moment = add(card.top, "span", { className: "moment" });
-  const steps = add(card, "input", { type: "range", className: "steps", ariaLabel: `Step of ${label}` });
+  const addMoment = () => add(card.top, "span", { className: "moment" });
+  const readout = kind === "Image" || kind === "Text" ? null : addMoment();
+  const moment = addMoment();
+  const steps = add(card, "input", { type: "range", className: "steps" });
+  steps.ariaLabel = `Step of ${label}`;
   const note = add(card, "p", { className: "note" });
   let frames;
 

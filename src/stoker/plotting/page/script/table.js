@@ -20,20 +20,30 @@ function allColumns() {
     { name: "status", kind: "status", cells: runs.map((run) => [statusOf(run), null]) },
     ...columns,
     { name: "progress", kind: "progress", cells: runs.map(({ progress }) => [progress, null]) },
-  ];
+  ].map((column, index) => ({ ...column, index }));
+}
+
+const ruler = document.createElement("canvas").getContext("2d");
+
+function widthOf({ name, cells }) {
+  ruler.font = "13px system-ui, sans-serif";
+  const texts = new Set([`${name} ↓`, ...cells.map(([text]) => text)]);
+  return Math.max(...[...texts].map((text) => ruler.measureText(text).width));
 }
 
 // A word is part of a run's name, status or setting, or a test of a column, as in lr<0.1.
 function passes(run, word, columns) {
   const [, name, sign, wanted] = word.match(/^(.+?)(<=|>=|[<>=])(.*)$/) ?? [];
-  const column = columns.find((each) => each.name.toLowerCase().replace(/^(min|max) /, "") === name);
+  const keyOf = (column) => column.name.toLowerCase().replace(/^(min|max) /, "");
+  const column = columns.find((each) => keyOf(each) === name);
   if (!column) {
     const searched = columns.filter(({ kind }) => ["name", "status", "setting"].includes(kind));
     return searched.some(({ cells }) => cells[run][0].toLowerCase().includes(word));
   }
   const [text, number] = column.cells[run];
   const difference = (number ?? Number.NaN) - Number(wanted);
-  if (!wanted || (sign.includes("=") && (difference === 0 || text.toLowerCase() === wanted))) return true;
+  const isEqual = difference === 0 || text.toLowerCase() === wanted;
+  if (!wanted || (sign.includes("=") && isEqual)) return true;
   return sign[0] === "<" ? difference < 0 : sign[0] === ">" && difference > 0;
 }
 
@@ -47,7 +57,8 @@ export function sortedRuns() {
   return runs.sort((one, other) => {
     const [[text, number], [otherText, otherNumber]] = [cells[one], cells[other]];
     const order = number === null ? collator.compare(text, otherText) : number - otherNumber;
-    return !text - !otherText || (number === null) - (otherNumber === null) || order * view.sort.sign;
+    const byKind = !text - !otherText || (number === null) - (otherNumber === null);
+    return byKind || order * view.sort.sign;
   });
 }
 
@@ -72,9 +83,11 @@ function makeHead(column) {
   const sign = () => (view.sort?.column === idOf(column) ? view.sort.sign : 0);
   const first = column.kind === "max" ? -1 : 1;
   add(head, "button", { textContent: column.name }).onclick = () => {
+    byId("ranking").scrollTop = 0;
     change({ sort: { column: idOf(column), sign: -sign() || first } });
   };
-  head.show = () => {
+  head.show = ({ index }) => {
+    head.style.setProperty("--text", `var(--text-${index})`);
     head.ariaSort = ["descending", "none", "ascending"][sign() + 1];
   };
   return head;
@@ -83,6 +96,9 @@ function makeHead(column) {
 function makeRow(name, columns) {
   const row = document.createElement("tr");
   const cells = columns.map(({ kind }) => add(row, "td", { className: kind }));
+  for (const [index, { style }] of cells.entries()) {
+    style.setProperty("--text", `var(--text-${index})`);
+  }
   const label = add(cells[0], "label");
   const box = add(label, "input", { type: "checkbox", ariaLabel: `Compare ${name}` });
   const flex = add(cells[1], "div");
@@ -108,23 +124,35 @@ function makeRow(name, columns) {
     cells[2].dataset.status = cells[2].title = now[2].cells[run][0];
     box.checked = view.chosen.includes(name);
     button.ariaPressed = String(box.checked);
+    row.classList.toggle("marked", run === page.marked);
     row.classList.toggle("off", !page.drawn.includes(run));
     setSwatch(swatch, page.colours.get(run) ?? "var(--other)");
   };
   return row;
 }
 
-export function showTable() {
+// Only the rows near the screen are made, which keeps a click quick among hundreds of runs.
+export function showTable(isWhole = false) {
   const { runs } = page.report;
   byId("sweep").hidden = runs.length < 2;
   if (runs.length < 2) return;
   const table = byId("ranking").firstChild ?? add(byId("ranking"), "table");
   const columns = allColumns();
+  page.report.widths ??= columns.map(widthOf);
+  for (const [index, width] of page.report.widths.entries()) {
+    table.style.setProperty(`--text-${index}`, `${Math.ceil(width)}px`);
+  }
   const layout = JSON.stringify(columns.map(idOf));
   keep(table.createTHead().rows[0] ?? table.tHead.insertRow(), columns, idOf, makeHead);
+  const body = table.tBodies[0] ?? table.createTBody();
+  const height = Number.parseFloat(getComputedStyle(table).getPropertyValue("--row"));
+  const count = isWhole ? Infinity : Math.ceil(innerHeight / height);
+  const spare = Math.max(page.listed.length - count, 0);
+  const first = Math.max(Math.min(Math.floor(byId("ranking").scrollTop / height) - 8, spare), 0);
+  body.style.padding = `${first * height}px 0 ${(spare - first) * height}px`;
   keep(
-    table.tBodies[0] ?? table.createTBody(),
-    page.listed.map((run) => [run, columns]),
+    body,
+    page.listed.slice(first, first + count).map((run) => [run, columns]),
     ([run]) => layout + runs[run].name,
     ([run]) => makeRow(runs[run].name, columns),
   );

@@ -69,11 +69,13 @@ export function statusOf({ status, silentAt }) {
 // Of many runs, the first in the table and the chosen ones have a colour, and the others are grey.
 export function listRuns(listed) {
   const names = page.report.runs.map((run) => run.name);
-  view.names = [...new Set([...view.names.filter((name) => names.includes(name)), ...names])];
+  const known = view.names.filter((name) => names.includes(name));
+  view.names = [...new Set([...known, ...page.report.order.map((run) => names[run])])];
   const chosen = listed.filter((run) => view.chosen.includes(names[run]));
   const leading = listed.length > MOST_COLOURED ? listed.slice(0, LEADING) : listed;
   const colours = [...new Set([...leading, ...chosen])].map((run, place) => {
     return [run, colourAt(names.length > MOST_COLOURED ? place : view.names.indexOf(names[run]))];
   });
-  Object.assign(page, { listed, drawn: chosen.length ? chosen : listed, colours: new Map(colours) });
+  const drawn = chosen.length ? chosen : listed;
+  Object.assign(page, { listed, drawn, colours: new Map(colours) });
 }

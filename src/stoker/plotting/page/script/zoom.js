@@ -43,7 +43,8 @@ export function zoomable(chart, zoom) {
     const [one, other] = pointers.values();
     const perPixel = (other.value - one.value) / (other.to.x - one.to.x);
     const left = one.value - one.to.x * perPixel;
-    if (perPixel > 0 && perPixel < Infinity) zoom({ x: [left, left + area.clientWidth * perPixel] });
+    const right = left + area.clientWidth * perPixel;
+    if (left < right && right < Infinity) zoom({ x: [left, right] });
   };
   area.onpointerup = area.onpointercancel = (event) => {
     const pointer = pointers.get(event.pointerId);
