@@ -1,4 +1,4 @@
-"""The command line's start, a page of 200 runs, and what `--watch` reads. The page needs Chromium."""
+"""The command line's start, a page of 200 runs, and what `--watch` reads."""
 
 import contextlib
 import io

@@ -6,64 +6,14 @@ import warnings
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from requirements import require
+from page_parts import BLUE, ORANGE, card, drag, ends_of, height_of, point_at, table
+from playwright.sync_api import expect
 from sink_parts import ODD_KEYS, job, page_data, pixels_of
+from sweep_parts import report, validated, write_log
 
 from stoker import sinks
 from stoker.cli.main import main
 from stoker.media import Image, Text
-
-BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = require("chromium")
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
-
-
-@pytest.fixture
-def open_page(browser):
-    """Any error, dialog or request for another file fails the test."""
-    context, trouble = browser.new_context(offline=True), []
-
-    def opened(path, width=1300):
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 900})
-        for event in ("pageerror", "console", "dialog"):
-            page.on(event, lambda what: trouble.append(what))
-        page.on("request", lambda r: r.url == path.as_uri() or trouble.append(r.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield opened
-    context.close()
-    assert trouble == []
-
-
-def card(page, title):
-    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
-
-
-def table(panel):
-    return [row.locator("td").all_text_contents() for row in panel.locator("tbody tr").all()]
-
-
-def point_at(panel, share):
-    area = panel.locator(".u-over")
-    box = area.bounding_box()
-    area.hover(position={"x": 1 + share * (box["width"] - 3), "y": box["height"] / 2})
-
-
-def height_of(panel, colour, share):
-    """How high the line of this colour is drawn there, from 0 at the bottom to 1 at the top."""
-    pixels = pixels_of(panel.locator(".u-over").screenshot())[..., :3].astype(int)
-    at = round(share * (pixels.shape[1] - 1))
-    near = abs(pixels[:, max(at - 2, 0) : at + 3] - colour).sum(2) < 110
-    return 1 - np.nonzero(near)[0].min() / len(pixels) if near.any() else None
 
 
 def report_of(tmp_path, values, **options):
@@ -105,31 +55,22 @@ def test_a_drag_zooms_and_the_zoom_outlasts_a_change_of_scale(tmp_path, open_pag
     page = open_page(report_of(tmp_path, range(1, 102)))
     panel = card(page, "loss")
 
-    def ends():
-        found = []
-        for share in (0, 1):
-            point_at(panel, share)
-            found.append(int(table(panel)[0][1]))
-        return found
-
     for undo in (panel.get_by_text("Reset zoom").click, panel.locator(".u-over").dblclick):
-        point_at(panel, 0.2)
-        page.mouse.down()
-        point_at(panel, 0.3)
-        point_at(panel, 0.5)
-        page.mouse.up()
-        assert ends() == pytest.approx([21, 51], abs=1)
+        drag(panel, 0.2, 0.5)
+        assert ends_of(panel) == pytest.approx([21, 51], abs=1)
         panel.get_by_text("Log scale").click()
-        assert ends() == pytest.approx([21, 51], abs=1)
+        assert ends_of(panel) == pytest.approx([21, 51], abs=1)
         undo()
-        assert ends() == pytest.approx([1, 101], abs=1)
+        assert ends_of(panel) == pytest.approx([1, 101], abs=1)
 
 
 def test_the_log_scale_straightens_an_exponential(tmp_path, open_page):
     page = open_page(report_of(tmp_path, [0, *np.logspace(0, -60, 99), -1]))
     panel = card(page, "loss")
     assert height_of(panel, BLUE, 0.25) == pytest.approx(0.5, abs=0.03)
+    expect(panel.locator(".note")).to_be_hidden()
     panel.get_by_text("Log scale").click()
+    expect(panel.locator(".note")).to_have_text("Not drawn: 2 points at or below zero.")
     heights = [height_of(panel, BLUE, share) for share in (0.25, 0.5, 0.75)]
     assert heights == pytest.approx([0.73, 0.5, 0.27], abs=0.03)
 
@@ -224,12 +165,107 @@ def test_odd_keys_and_numbers_stay_text_and_inside_the_screen(width, tmp_path, o
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_several_runs_share_the_axes(tmp_path, open_page):
-    for name, values in {"high": [3] * 4, "low": [1, 1]}.items():
-        job(tmp_path / name, (), lambda batch: batch, every=1)[0].run(values)
-    path = tmp_path / "both.html"
-    assert main(["report", str(tmp_path / "high"), str(tmp_path / "low"), "-o", str(path)]) == 0
-    panel = card(open_page(path), "loss")
-    assert [row[:2] for row in table(panel)] == [["high: loss", "3.000"], ["low: loss", "1.000"]]
-    assert height_of(panel, BLUE, 0.8) > 0.9 > 0.1 > height_of(panel, ORANGE, 0.2)
-    assert height_of(panel, ORANGE, 0.8) is None
+def test_two_close_spikes_are_in_a_band_that_says_it_is_thinned(tmp_path, open_page):
+    values = [0.0] * 100_000
+    values[61_236], values[61_259] = 10, 7
+    write_log(tmp_path, [{"loss": value} for value in values])
+    path = report(tmp_path / "r.html", tmp_path)
+    [curve] = page_data(path)["panels"][0]["curves"]
+    spikes = [(x, high) for x, high in zip(curve["x"], curve["high"], strict=True) if high]
+    assert spikes == [(pytest.approx(61_237, abs=10), 10), (pytest.approx(61_260, abs=10), 7)]
+    note = card(open_page(path), "loss").locator(".note")
+    expect(note).to_have_text("Thinned: the mean and the range of up to 20 rows a point.")
+
+
+def test_validation_between_two_rows_is_shown_where_it_ran(tmp_path, open_page):
+    validated(tmp_path, to=sinks.HTML()).run(range(47), max_epochs=4)
+    for path in (tmp_path / "report.html", report(tmp_path / "r.html", tmp_path)):
+        page = open_page(path)
+        assert table(card(page, "loss"))[1][2] == "min 1.000 at epoch 3, iteration 141"
+        point_at(card(page, "loss"), 0.75)
+        assert table(card(page, "loss"))[1] == ["val/loss", "1", "iteration 141"]
+        card(page, "val/picture").get_by_role("slider").fill("2")
+        expect(card(page, "val/picture").locator(".moment")).to_have_text("epoch 3, iteration 141")
+
+
+def test_against_epochs_each_row_of_an_epoch_has_its_own_place(tmp_path):
+    validated(tmp_path).run(range(47), max_epochs=3)
+    [panel] = page_data(report(tmp_path / "r.html", tmp_path, "-x", "epoch"))["panels"]
+    training, validation = (curve["x"] for curve in panel["curves"])
+    assert training == pytest.approx([iteration / 47 for iteration in [*range(10, 141, 10), 141]])
+    assert validation == [1, 2, 3]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_log_without_a_record_has_its_rows_spread_over_the_epochs_too(first, tmp_path):
+    write_log(tmp_path, [{"loss": 1, "epoch": first + row // 2} for row in range(5)])
+    [panel] = page_data(report(tmp_path / "r.html", tmp_path, "-x", "epoch"))["panels"]
+    assert panel["curves"][0]["x"] == [0.5, 1, 1.5, 2, 2.5]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("loss/train", "loss/val"),
+        ("train_loss", "val_loss"),
+        ("loss", "eval_loss", "loss_test", "train_loss_step", "Train/loss"),
+        ("main/loss", "validation/main/loss"),
+    ],
+)
+def test_the_splits_of_a_quantity_share_its_panel(keys, tmp_path):
+    write_log(tmp_path, [dict.fromkeys([*keys, "value_loss", "val_acc"], 1)])
+    panels = page_data(report(tmp_path / "r.html", tmp_path))["panels"]
+    assert {panel["name"]: [curve["key"] for curve in panel["curves"]] for panel in panels} == {
+        "loss": list(keys),
+        "value_loss": ["value_loss"],
+        "acc": ["val_acc"],
+    }
+
+
+def test_the_filter_picks_curves_inside_a_panel(tmp_path, open_page):
+    page = open_page(report_of(tmp_path, [{f"layer{n}/norm": n for n in range(14)}] * 2))
+    swatches = "all => all.map(swatch => swatch.style.borderTopColor)"
+    assert len(set(page.locator(".swatch").evaluate_all(swatches))) == 14
+    assert height_of(card(page, "norm"), BLUE, 0.5, tolerance=60) < 0.1
+    page.get_by_label("Filter keys").press_sequentially("layer12")
+    assert [row[0] for row in table(card(page, "norm"))] == ["layer12/norm"]
+    assert height_of(card(page, "norm"), BLUE, 0.5, tolerance=60) is None
+
+
+def test_a_large_value_keeps_its_decimals(tmp_path, open_page):
+    panel = card(open_page(report_of(tmp_path, [1234567.89] * 2)), "loss")
+    assert table(panel)[0][1:] == ["1234567.89", "min 1234567.89 at iteration 1"]
+    assert ends_of(panel) == [1234567.89] * 2
+
+
+def test_a_finger_zooms_by_a_drag_and_by_a_pinch(tmp_path, open_page):
+    page = open_page(report_of(tmp_path, range(101)), 375, has_touch=True, is_mobile=True)
+    panel, session = card(page, "loss"), page.context.new_cdp_session(page)
+
+    def touch(*fingers):
+        """Each goes from one share of the chart's width to another."""
+        box = panel.locator(".u-over").bounding_box()
+        for step, shares in enumerate(np.linspace(*zip(*fingers, strict=True), 6)):
+            points = [{"x": box["x"] + at * box["width"], "y": box["y"] + 99} for at in shares]
+            event = {"type": "touchMove" if step else "touchStart", "touchPoints": points}
+            session.send("Input.dispatchTouchEvent", event)
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    touch((0.2, 0.6))
+    assert ends_of(panel) == pytest.approx([20, 60], abs=1)
+    panel.get_by_text("Reset zoom").tap()
+    touch((0.4, 0.1), (0.6, 0.9))
+    assert ends_of(panel) == pytest.approx([37.5, 62.5], abs=1.5)
+    assert page.evaluate("visualViewport.scale") == 1
+    panel.locator(".u-over").tap()
+    assert float(table(panel)[0][1]) == pytest.approx(50, abs=1)
+
+
+def test_the_charts_follow_a_change_of_theme(tmp_path, open_page):
+    path = report_of(tmp_path, range(5))
+    page, dark = open_page(path), open_page(path, color_scheme="dark")
+    expected = pixels_of(card(dark, "loss").screenshot())
+    assert expected.mean() < 100 < 200 < pixels_of(card(page, "loss").screenshot()).mean()
+    page.emulate_media(color_scheme="dark")
+    page.evaluate("new Promise(requestAnimationFrame)")
+    assert abs(pixels_of(card(page, "loss").screenshot()).astype(int) - expected).max() < 5

@@ -15,7 +15,7 @@ from stoker.storage.workers import for_each
 
 _TRAINER_STATE = "trainer_state.json"
 _SURELY_LOG = re.compile(rf"log([-_.]?\d[\d.]*)?(\.jsonl?|\.ya?ml)?|{_TRAINER_STATE}")
-_PERHAPS_LOG = re.compile(r"(?i)(?!\.).*\.(csv|jsonl?)|log[-_.].*")
+_PERHAPS_LOG = re.compile(r"(?i)(?!\.).*\.([ct]sv|jsonl?)|log[-_.].*")
 _COUNTER = re.compile(rb"\b(epoch|iteration|step|global_step)[\"']?\s*[,;:\t\n]")
 
 

@@ -13,7 +13,7 @@ from stoker.reporting.keys import Keys
 
 Numbers = NDArray[np.float64]
 
-# How many times the typical curve's size another may reach, in its bad direction and in any other.
+# By how many times a sound curve's size another may be worse, or differ if no way is worse.
 _DIVERGED, _FAR_OFF = 4, 1000
 
 
@@ -58,12 +58,15 @@ def limits(curves: Sequence[Curve], goal: list[str]) -> tuple[float, float] | No
     if len({curve.run for curve in curves}) < 2 or not values:
         return None
     lows, highs = sorted(float(y.min()) for y in values), sorted(float(y.max()) for y in values)
-    # A third of the curves must be sound. Where no direction is bad, any may be the good one.
-    typical = (len(values) - 1) // 3 if len(goal) == 1 else len(values) // 2
-    low, high = lows[-1 - typical], highs[typical]
-    size = max(abs(low), abs(high), high - low) or math.inf
-    floor = low - size * (_DIVERGED if goal == ["max"] else _FAR_OFF)
-    ceiling = high + size * (_DIVERGED if goal == ["min"] else _FAR_OFF)
+    sizes = sorted(float(abs(y).max()) for y in values)
+    far = sizes[(len(values) - 1) // 2] * (_FAR_OFF if len(goal) > 1 else _FAR_OFF**2) or math.inf
+    floor, ceiling, third = -far, far, (len(values) - 1) // 3  # A third must be sound.
+    if goal == ["min"]:
+        size = max(abs(highs[third]), highs[third] - lows[0]) or math.inf
+        ceiling = min(ceiling, highs[third] + _DIVERGED * size)
+    elif goal == ["max"]:
+        size = max(abs(lows[-1 - third]), highs[-1] - lows[-1 - third]) or math.inf
+        floor = max(floor, lows[-1 - third] - _DIVERGED * size)
     ends = [end for end in lows + highs if floor <= end <= ceiling]
     return None if len(ends) == 2 * len(values) else (min(ends), max(ends))
 

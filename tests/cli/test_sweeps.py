@@ -1,0 +1,278 @@
+"""`stoker show` and `stoker report` on several runs."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+from disk_faults import in_child
+from parts import column, echo
+from sink_parts import ODD_KEYS, job, page_data
+from sweep_parts import listed, report, shown, train, validated, write_log
+from wcwidth import wcswidth
+
+from stoker import Engine, Events, read_log, sinks
+from stoker.cli.main import main
+from stoker.cli.search import search
+from stoker.extensions import Checkpoint, LogReport
+
+
+@pytest.fixture(autouse=True)
+def on_a_terminal(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.fixture
+def runs():
+    def rows(losses, scores):
+        return [{"val/loss": a, "score": b} for a, b in zip(losses, scores, strict=True)]
+
+    train("runs/lr0.01/seed0", rows([3, 2, 2.5], [7, 9, 8]), {"lr": 0.01, "seed": 0, "width": 4})
+    train(
+        "runs/lr0.6/seed1", rows([1, 1e32, math.nan], [1, 2, 3]), {"lr": 0.6, "seed": 1, "width": 4}
+    )
+    write_log(Path("runs/early"), [{"loss": 0.1}])
+
+
+def test_the_table_ranks_and_gives_what_differs(runs, capsys):
+    assert shown(capsys, "runs", "--minimize", "val/loss").splitlines() == [
+        "#  run           status    min val/loss  at epoch  iteration  lr    seed",
+        "1  lr0.6/seed1   finished  1.000         1         1          0.6   1",
+        "2  lr0.01/seed0  finished  2.000         1         2          0.01  0",
+        "   early         unknown",
+    ]
+    assert shown(capsys, "runs").startswith(shown(capsys, "runs", "--minimize", "val/loss"))
+
+
+def test_json_gives_the_same_for_programs(runs, capsys):
+    first, second, third = listed(capsys, "runs", "--maximize", "score", "--minimize", "val/loss")
+    assert first["last"].pop("elapsed_time") == read_log("runs/lr0.01/seed0")[-1]["elapsed_time"]
+    assert first == {
+        "path": "runs/lr0.01/seed0",
+        "status": "finished",
+        "config": {"lr": 0.01, "seed": 0, "width": 4},
+        "best": {
+            "score": {"value": 9, "epoch": 1, "iteration": 2},
+            "val/loss": {"value": 2, "epoch": 1, "iteration": 2},
+        },
+        "last": {"val/loss": 2.5, "score": 8, "epoch": 1, "iteration": 3},
+    }
+    assert second["last"]["val/loss"] == "NaN"
+    assert third == {
+        "path": "runs/early",
+        "status": "unknown",
+        "config": None,
+        "best": {"loss": {"value": 0.1, "epoch": None, "iteration": 1}},
+        "last": {"loss": 0.1, "iteration": 1},
+    }
+    assert listed(capsys, "runs/early") == [third]
+
+
+@pytest.mark.parametrize(
+    ("flags", "best"),
+    [
+        ("--minimize val/loss --maximize score", "lr0.6/seed1"),
+        ("--maximize score --minimize val/loss", "lr0.01/seed0"),
+        ("--minimize loss val/loss", "early"),
+        ("--maximize val/*", "lr0.6/seed1"),
+        ("--maximize score --minimize *", "lr0.01/seed0"),
+        ("--keys loss --maximize score", "lr0.01/seed0"),
+    ],
+)
+def test_the_first_key_given_ranks(flags, best, runs, capsys):
+    assert listed(capsys, "runs", *flags.split())[0]["path"] == f"runs/{best}"
+
+
+def test_many_odd_settings_stay_text_within_80_columns(capsys):
+    keys = [key for key in ODD_KEYS if key]
+    for number in range(2):
+        train(
+            f"runs/{'損' * 30}{number}\x1b[2J",
+            [{"loss": 1}],
+            {key: key * (number + 1) for key in keys},
+        )
+    lines = shown(capsys, "runs").split("\n")
+    assert all(line.isprintable() and wcswidth(line) <= 80 for line in lines)
+    heads = "  ".join(line for line in lines if line.startswith("#"))
+    assert all(key in heads for key in keys if key.isprintable() and len(key) < 30)
+
+
+def test_each_way_to_end_has_its_status(capsys):
+    def run(name, handler, sink=sinks.HTML):
+        trainer = echo(out=name)
+        trainer.extend(LogReport(trigger=(1, "iteration"), to=sink()), Checkpoint({}))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), handler)
+        with suppress(ZeroDivisionError, SystemExit):
+            trainer.run([1, 2, 3])
+
+    run("finished", lambda: None)
+    run("stopped", lambda engine: engine.terminate())
+    run("failed", lambda: 1 / 0)
+    in_child(lambda: run("suspended", lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    for name in ("running", "silent"):
+        in_child(lambda name=name: run(name, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    record = json.loads(Path("silent/run.json").read_text())
+    record["alive_at"] = (datetime.now(UTC) - timedelta(minutes=6)).isoformat()
+    Path("silent/run.json").write_text(json.dumps(record))
+    write_log(Path("unknown"), [])
+
+    found = listed(capsys, ".")
+    assert column(found, "status") == column(found, "path") and len(found) == 7
+    for name in ("finished", "stopped", "failed", "suspended", "running"):
+        assert page_data(Path(name, "report.html"))["runs"][0]["status"] == name
+    assert "It is silent: its last sign of life was 6 min" in shown(capsys, "silent")
+    assert "It has failed." in shown(capsys, "failed")
+
+
+@pytest.mark.parametrize("arguments", ["runs", "runs/a runs/b runs/queued", "runs/a runs/b runs/x"])
+def test_a_queued_run_costs_a_warning_and_no_page(arguments, capsys):
+    for name in "ab":
+        write_log(Path("runs", name), [{"loss": 1}])
+    Path("runs/queued").mkdir()
+    assert column(page_data(report(Path("r.html"), *arguments.split()))["runs"], "name") == [
+        "a",
+        "b",
+    ]
+    [warning] = capsys.readouterr().err.splitlines()
+    assert ("runs/x does not exist" if "x" in arguments else "no log in runs/queued") in warning
+
+
+def test_a_search_reports_a_damaged_log_and_lists_a_run_that_failed_before_its_log(capsys):
+    write_log(Path("runs/good"), [{"loss": 1}])
+    write_log(Path("runs/torn"), [])
+    Path("runs/torn/log").write_text('[{"loss"')
+    with pytest.raises(ZeroDivisionError):
+        Engine(lambda batch: 1 / batch, out="runs/crashed").run([0])
+    assert main(["show", "runs", "--json"]) == 0
+    out, err = capsys.readouterr()
+    found = [(run["path"], run["status"]) for run in json.loads(out)]
+    assert found == [("runs/good", "unknown"), ("runs/crashed", "failed")]
+    assert "runs/torn/log cannot be read" in err and "no log in runs/crashed" in err
+
+
+def test_a_search_finds_each_kind_of_log_and_nothing_else(tmp_path):
+    state = '{"epoch": 1.0, "log_history": []}'
+    found = {
+        "own/log": "[]",
+        "lines/train.jsonl": '{"step": 1}\n',
+        "lightning/version_0/metrics.csv": "loss,step\n1,0\n",
+        "keras/history.csv": "epoch;loss\r\n",
+        "trainer/trainer_state.json": state,
+        "unfinished/checkpoint-1000/trainer_state.json": state,
+    }
+    others = {
+        "results.csv": "name,epoch\n",
+        "own/inner/log": "[]",
+        "replaced/earlier/1/log": "[]",
+        ".trash/log": "[]",
+        "trainer/checkpoint-10/trainer_state.json": state,
+        "unfinished/checkpoint-500/trainer_state.json": state,
+        "data/train.csv": "x,y\n1,2\n",
+        "configs/base.json": '{"epochs": 3}',
+        "sacred/run.json": '{"status": "COMPLETED"}',
+    }
+    for name, text in (found | others).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    Path("data/loop").symlink_to(tmp_path)
+    assert sorted(search(Path())[0]) == sorted(Path(name).parent for name in found)
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        (["runs/lr0.01/seed0", "runs/lr0.6/seed1"], ["lr0.01/seed0", "lr0.6/seed1"]),
+        (["runs/a", "runs/a/tuned"], ["a", "a/tuned"]),
+        (["runs/a"], ["a"]),
+    ],
+)
+def test_names_keep_what_differs(paths, names):
+    for path in paths:
+        write_log(Path(path), [{"loss": 1}])
+    assert column(page_data(report(Path("r.html"), *paths))["runs"], "name") == names
+
+
+@pytest.mark.parametrize(
+    ("trigger", "epoch", "iteration"),
+    [
+        ((1, "epoch"), 3, 141),
+        ((2, "epoch"), 2, 94),
+        ((23, "iteration"), 2, 92),  # Its row is in the next epoch.
+        ((24, "iteration"), 3, 96),
+        (Events.ITERATION_COMPLETED(once=[5, 33, 140, 177]), 3, 140),
+    ],
+)
+def test_the_best_value_is_placed_where_it_was_measured(trigger, epoch, iteration, capsys):
+    validated("run", trigger, best=iteration).run(range(47), max_epochs=4)
+    [run] = listed(capsys, "run")
+    assert run["best"]["val/loss"] == {"value": 1, "epoch": epoch, "iteration": iteration}
+    assert f"min 1.000 at epoch {epoch}, iteration {iteration}\n" in shown(capsys, "run")
+    keys = {key for row in read_log("run") for key in row}
+    assert keys == {"loss", "val/loss", "epoch", "iteration", "elapsed_time"}
+
+
+def test_that_place_outlasts_a_kill_and_a_branch(capsys):
+    def run(out, killed_at=10**6, **options):
+        trainer = validated(out, to=sinks.HTML())
+        trainer.extend(Checkpoint({}, keep=None, **options))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=killed_at), os._exit, 9)
+        trainer.run(range(47), max_epochs=4)
+
+    def page(out):
+        data = page_data(Path(out, "report.html"))
+        [about] = data.pop("runs")
+        return data | {"title": "", "written": "", "run": (about["status"], about["details"])}
+
+    assert in_child(lambda: run("killed", killed_at=160)) != 0
+    run("killed")
+    run("unbroken")
+    run("branch", start_from=next(Path("unbroken/checkpoints").glob("*-141")))
+    assert page("killed") == page("unbroken")
+    assert [each["best"]["val/loss"]["iteration"] for each in listed(capsys, ".")] == [141] * 3
+
+
+def test_the_record_of_irregular_reports_stays_small():
+    squares = Events.ITERATION_COMPLETED(once=[n * n for n in range(1, 260)])
+    validated("run", squares).run(range(260**2))
+    record = json.loads(Path("run/run.json").read_text())
+    assert len(record["reported_at"]["val/loss"]) == 100
+    [panel] = page_data(report(Path("r.html"), "run", "--keys", "val/loss"))["panels"]
+    assert panel["curves"][0]["x"][-61:-58] == [199**2, 200**2, 40410]  # Then the rows' own.
+
+
+@pytest.mark.parametrize("sink", [sinks.HTML, sinks.DataFiles, lambda: sinks.HTML("a/b.html")])
+def test_a_fresh_run_shows_no_picture_of_the_earlier_one(sink):
+    job("run", sink())[0].run(range(3))
+    assert page_data(report(Path("r.html"), "run"))["slides"]
+    job("run", ())[0].run(range(3))
+    assert page_data(report(Path("r.html"), "run"))["slides"] == []
+
+
+def test_runs_below_a_url_are_found_and_ranked(url, capsys):
+    for name, loss in {"a/0": 2, "b/0": 1}.items():
+        train(f"{url}/{name}", [{"loss": 9}])  # It moves to earlier/.
+        train(f"{url}/{name}", [{"loss": loss}], {"name": name})
+    found = listed(capsys, url)
+    assert column(found, "path") == [f"{url}/b/0", f"{url}/a/0"]
+    assert [run["last"]["loss"] for run in found] == [1, 2]
+    assert column(page_data(report(Path("r.html"), url))["runs"], "name") == ["a/0", "b/0"]
+
+
+IMPORTED = """
+import sys
+from stoker.cli.main import main
+main(["show", "runs"]), main(["show", "runs/early"]), main(["show", "runs", "--json"])
+print(sorted({"torch", "numpy", "matplotlib", "fsspec", "tqdm"} & sys.modules.keys()))
+"""
+
+
+def test_show_imports_no_large_library(runs):
+    printed = subprocess.check_output([sys.executable, "-c", IMPORTED], text=True)
+    assert printed.splitlines()[-1] == "[]"
