@@ -161,6 +161,7 @@ class Resume:
         changes = [] if saved is None else config_changes(engine, saved, self._allowed)
         if self._is_branch:
             record.start, record.parent = "branched", self._source.parent
+            record.load_schedules(saved or {})
         elif saved is not None:
             record.load_state_dict(saved)
         return changes

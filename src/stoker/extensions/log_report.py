@@ -74,6 +74,13 @@ class LogReport(Extension):
             engine.files.claim(self._name.template, self)
         self._sinks.claim_outputs(engine)
         engine.listen(self._window.add, self._keys.patterns)
+        # So that readers can place a validation where it ran, and not at the row that holds it.
+        engine.listen(
+            lambda key, *_: engine.run_record.note_report(key, engine.state.iteration),
+            self._keys.patterns,
+            source="handler",
+        )
+        engine.add_event_handler(Events.EPOCH_COMPLETED(priority=math.inf), self._note_epoch_end)
         engine.register_events(self.ROW_LOGGED)
         # Only handlers at -inf run later. They may raise, which must not cost the last row.
         first, last = math.inf, -sys.float_info.max
@@ -225,6 +232,9 @@ class LogReport(Extension):
         if key not in self._renamed:
             self._renamed.add(key)
             warn(f"rows have their own {key!r}, so the reported one is logged as {name!r}.")
+
+    def _note_epoch_end(self, engine: Engine) -> None:
+        engine.run_record.note_epoch_end(engine.state.iteration)
 
     def _mark_end(self) -> None:
         """Take a snapshot, so that an extended run can log as if it had never ended."""
