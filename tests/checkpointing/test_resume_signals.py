@@ -302,3 +302,21 @@ def test_the_torture_finds_no_fault():
     assert result.returncode == 0, result.stdout + result.stderr
     assert "16 kills" in result.stdout
     assert "0 inexact runs" in result.stdout
+
+
+def test_an_error_while_workers_start_does_not_hang_the_exit(start):
+    """The workers already ignore SIGTERM, with which Python would end them."""
+    process = start("""
+        has_started = torch.multiprocessing.Event()
+
+        class Failing(list):
+            def __iter__(self):
+                has_started.wait()
+                pause()
+                yield {}["index"]
+
+        options = {"num_workers": 1, "worker_init_fn": lambda _: has_started.set()}
+        Job(lambda: DataLoader(Samples(4), sampler=Failing([0]), **options), out).run()
+    """)
+    _, errors = process.communicate("\n", timeout=120)
+    assert process.returncode == 1 and "KeyError: 'index'" in errors

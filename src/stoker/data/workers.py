@@ -51,10 +51,14 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
         if os.name == "posix":
             method = (data.multiprocessing_context or multiprocessing).get_start_method()
             undo.enter_context(_signals_blocked(method))
-        batches: Any = iter(data)
+        others = multiprocessing.active_children()
+        try:
+            batches: Any = iter(data)
+            _terminate_by_kill(others)
+        except BaseException:  # The sampler's, or that of a signal which another thread took.
+            _terminate_by_kill(others)
+            raise
         if hasattr(batches, "_shutdown_workers"):
-            for worker in batches._workers:
-                _terminate_by_kill(worker._popen)
             _left_at_exit(os.getpid()).add(batches)
             if not batches._persistent_workers:
                 started.add(batches)
@@ -109,9 +113,14 @@ def _follow_parent() -> None:
         os._exit(0)
 
 
-def _terminate_by_kill(process: Any) -> None:
-    """Make `terminate` kill. torch calls it on a stuck worker, which now ignores SIGTERM."""
-    process.terminate = functools.partial(type(process).kill, weakref.proxy(process))
+def _terminate_by_kill(others: Iterable[Any]) -> None:
+    """Make `terminate` kill each child but these, since workers now ignore SIGTERM.
+
+    torch calls it on a stuck worker, and Python on any that is left at exit, before it waits.
+    """
+    workers: set[Any] = set(multiprocessing.active_children()).difference(others)
+    for process in (worker._popen for worker in workers):
+        process.terminate = functools.partial(type(process).kill, weakref.proxy(process))
 
 
 @functools.cache
