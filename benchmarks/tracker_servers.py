@@ -1,13 +1,17 @@
-"""A real MLflow server on 127.0.0.1, and settings that keep both trackers' clients at home."""
+"""Servers for the trackers on 127.0.0.1, and settings that keep their clients at home."""
 
+import gzip
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -86,3 +90,90 @@ class MLflowServer:
                 self.signal(signal.SIGKILL)
             self.process.wait()
             self.process = None
+
+
+class WandBServer(ThreadingHTTPServer):
+    """Answers what W&B's client asks to start, resume and stream a run. W&B's own is not public.
+
+    `runs` has each run's `name`, its `history` by line number, its `summary` and its `exitcode`.
+    """
+
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _WandBRequest)
+        self.uri, self.runs = f"http://127.0.0.1:{self.server_port}", {}
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # Clients are killed on purpose.
+            super().handle_error(request, client_address)
+
+    @staticmethod
+    def environment(uri):
+        return {"WANDB_MODE": "online", "WANDB_BASE_URL": uri, "WANDB_API_KEY": "0" * 40}
+
+    def graphql(self, query, variables):
+        project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "lab"}}
+        run_id = variables.get("name")
+        if "RunResumeStatus" in query:
+            return {"model": project | {"bucket": self.runs.get(run_id) and self._bucket(run_id)}}
+        if "UpsertBucket" in query:
+            run_id = run_id or variables["id"]
+            empty = {"name": variables.get("displayName"), "history": {}, "summary": "{}"}
+            self.runs.setdefault(run_id, empty)
+            return {"upsertBucket": {"bucket": self._bucket(run_id) | {"project": project}}}
+        if "CreateRunFiles" in query:
+            files = [{"name": name, "uploadUrl": f"{self.uri}/file"} for name in variables["files"]]
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
+        return {"viewer": {"id": "1", "entity": "lab", "username": "lab"}}
+
+    def stream(self, run_id, request):
+        run, files = self.runs[run_id], request.get("files", {})
+        if lines := files.get("wandb-history.jsonl"):
+            run["history"] = run["history"] | dict(enumerate(lines["content"], lines["offset"]))
+        if lines := files.get("wandb-summary.json"):
+            run["summary"] = lines["content"][-1]
+        run["exitcode"] = request.get("exitcode")
+        return {}
+
+    def _bucket(self, run_id):
+        run = self.runs[run_id]
+        return {
+            "id": run_id,
+            "name": run_id,
+            "displayName": run["name"],
+            "summaryMetrics": run["summary"],
+            "historyLineCount": len(run["history"]),
+            "historyTail": json.dumps(list(run["history"].values())[-1:]),
+            "logLineCount": 0,
+            "eventsLineCount": 0,
+            "eventsTail": "[]",
+            "config": "{}",
+            "wandbConfig": '{"t": 1}',
+        }
+
+
+class _WandBRequest(BaseHTTPRequestHandler):
+    def answer(self):
+        body, result = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
+        if self.headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        if self.path == "/graphql":
+            request = json.loads(body)
+            result = {"data": self.server.graphql(request["query"], request.get("variables") or {})}
+        elif self.path.endswith("/file_stream"):
+            result = self.server.stream(self.path.split("/")[-2], json.loads(body))
+        self.send_response_only(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(result).encode())
+
+    do_POST = do_PUT = answer

@@ -117,7 +117,8 @@ def test_lightnings_rows_count_finished_iterations_and_epochs(tmp_path):
     second = [trained(2, 6), trained(2, 8), validated(2)]
     assert read_log(logger.log_dir) == [trained(1, 2), trained(1, 4), validated(1), *second]
     header, *lines = (tmp_path / logger.log_dir / "metrics.csv").read_text().splitlines(True)
-    assert read_log(written(tmp_path, "".join([header, *lines[3:]]))) == second  # As if resumed.
+    resumed = written(tmp_path, "".join([header, *lines[3:]]), "metrics.csv")
+    assert read_log(resumed) == second
 
 
 def test_the_state_of_a_hugging_face_trainer_is_read_in_its_checkpoints_folder(tmp_path):
@@ -129,8 +130,8 @@ def test_the_state_of_a_hugging_face_trainer_is_read_in_its_checkpoints_folder(t
         import transformers
 
         sizes = {"per_device_train_batch_size": 1, "num_train_epochs": 2, "logging_steps": 2}
-        options = {"eval_strategy": "epoch", "report_to": "none", "use_cpu": True}
-        arguments = transformers.TrainingArguments(str(tmp_path), **sizes, **options)
+        options = {"eval_strategy": "epoch", "save_strategy": "epoch", "report_to": "none"}
+        arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, **sizes, **options)
         trainer = transformers.Trainer(Model(1, 1), arguments, None, Batches(), Batches())
         trainer.train()
 
@@ -160,6 +161,8 @@ def test_the_epochs_of_keras_are_those_that_it_prints(text, epochs, name, tmp_pa
         ("epoch,loss\n1,0.5", {"epoch": 1, "loss": 0.5}),
         ("Step, Loss\n10, 0.5", {"iteration": 10, "Loss": 0.5}),
         ("epoch,step,loss\n1,10.0,0.5", {"epoch": 1, "iteration": 10, "loss": 0.5}),
+        ("epoch,loss,step\n1,0.5,10", {"epoch": 1, "iteration": 10, "loss": 0.5}),
+        ("epoch,loss\n5,0.5\n10,0.25", {"epoch": 5, "loss": 0.5}),
         ("epoch,iteration,step\n0,0,7", {"epoch": 0, "iteration": 0, "step": 7}),
     ],
 )
@@ -202,6 +205,7 @@ def test_a_spreadsheet_changes_no_row(form, tmp_path):
         ("epoch,loss\n1,0,5", "line 2 has 3 cells, but the header has 2. .* decimal commas"),
         ("epoch;loss\n1;0,5\n2;01. Feb", "line 3 has '01. Feb' under 'loss'"),
         ("epoch,loss\n1,0.5\n2,#NAME?", "line 3 has '#NAME\\?' under 'loss'"),
+        ("epoch,loss\n1,0.5\n2,about 0.4", "line 3 has 'about 0.4' under 'loss'"),
         ("epoch,loss\n1,0.5\nMean,0.5", "line 3 has 'Mean' under 'epoch'"),
         ("epoch,loss,loss\n1,2,3", "2 columns are called 'loss'"),
         ('epoch,loss\n1,"0.5\n2,0.4\n', "line 3 is not CSV"),
@@ -278,8 +282,9 @@ def test_a_log_beyond_a_limit_gets_one_line(content, cause, tmp_path):
     assert "\n" not in str(caught.value)
 
 
-def test_a_few_aliases_are_read(tmp_path):
-    path = written(tmp_path, "- {sizes: &s [1, 2]}\n- {sizes: *s}", "log")
+@pytest.mark.parametrize("top", ["", "---\n", "# epoch, größe\n\n--- # run 3\n"])
+def test_yaml_may_have_comments_and_a_few_aliases(top, tmp_path):
+    path = written(tmp_path, top + "- {sizes: &s [1, 2]}\n- {sizes: *s}", "log")
     assert read_log(path) == [{"sizes": [1, 2]}] * 2
 
 

@@ -2,20 +2,29 @@
 
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 import tracker_parts
 from parts import ROOT, echo
+from ranks import launch
 from sink_parts import ODD_KEYS, everything, pixels_of
-from tracker_parts import TRACKERS, MLflowFiles, WandBFiles, client_processes, eventually, train
+from tracker_parts import (
+    TRACKERS,
+    MLflowFiles,
+    WandBFiles,
+    client_processes,
+    eventually,
+    is_running,
+    train,
+)
 
 from stoker import Engine, Events, sinks, verification
-from stoker.extensions import LogReport
+from stoker.extensions import Checkpoint, LogReport
 from stoker.media import Image, Text
 
 ODD_NAMES = [
@@ -105,8 +114,9 @@ def test_the_config_numbers_and_media_arrive_by_iteration_under_any_key(tracker)
 def test_a_killed_run_goes_on_with_each_step_once_and_a_branch_has_its_own_run(tracker):
     killed = script(tracker, "kill")  # At iteration 12, with a checkpoint at 8.
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    client = int(killed.stdout)
-    eventually(lambda: not psutil.pid_exists(client) or psutil.Process(client).status() == "zombie")
+    clients = list(map(int, killed.stdout.split()))
+    assert len(clients) == (2 if isinstance(tracker, WandBFiles) else 1)  # W&B adds its service.
+    eventually(lambda: not any(map(is_running, clients)))
     train(tracker, "branch", start_from="run")
     train(tracker, "run", lr=0.5, allow_changes=True)
 
@@ -162,6 +172,27 @@ def test_two_logs_share_a_run_which_outlasts_its_client_and_shows_a_failure(trac
         "slow": [(3, -2), (6, -5)],
         "epoch": [(3, 1), (6, 1)],
     }
+
+
+def on_a_rank(out, rank):
+    for name, kind in TRACKERS.items():
+        trainer = echo(out=f"{os.environ['RUN']}-{name}")
+        trainer.extend(LogReport(to=kind(out.parent).sink()), Checkpoint({}))
+        for epochs in (1, 2):
+            trainer.run([float(rank)], max_epochs=epochs)
+
+
+def test_two_ranks_at_a_url_have_one_run_with_their_means(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_TRACKER_SECONDS", "300")
+    monkeypatch.setenv("RUN", url)
+    launch(2, tmp_path, on_a_rank)
+    for name, kind in TRACKERS.items():
+        run = kind(tmp_path).runs()[f"run-{name}"]
+        assert (run.count, run.status, run.curves) == (
+            1,
+            "finished",
+            {"loss": [(1, 0.5), (2, 0.5)]},
+        )
 
 
 def test_an_offline_resume_sends_again_what_a_torn_file_has_lost(tmp_path, monkeypatch):

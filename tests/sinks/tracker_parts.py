@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,11 +24,23 @@ def eventually(condition, seconds=120):
         time.sleep(0.1)
 
 
-def client_processes(parent=None):
+def client_processes():
     import psutil
 
-    children = psutil.Process(parent).children()
-    return [c for c in children if c.status() != "zombie" and "trackers" in c.cmdline()[-1]]
+    children = psutil.Process().children()
+    return [c for c in children if is_running(c.pid) and "trackers" in " ".join(c.cmdline())]
+
+
+def with_services(clients):
+    return [each.pid for client in clients for each in (client, *client.children(recursive=True))]
+
+
+def is_running(pid):
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != "zombie"
+    return False
 
 
 class MLflowFiles:
@@ -172,7 +185,7 @@ def train(tracker, out, kill_at=None, lr=0.1, **options):
             return run and len(run.pictures) == len(run.curves["loss"]) == kill_at // 2
 
         eventually(has_arrived)
-        print(*(process.pid for process in client_processes()), flush=True)
+        print(*with_services(client_processes()), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = Engine(step, out=out, config={"lr": lr})

@@ -1,23 +1,29 @@
 """Gives the rows of other libraries' logs Stoker's counters, which count from 1."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 from stoker.log.rows import Row
 
 
-def from_table(names: list[str], rows: list[Row]) -> list[Row]:
+def from_table(filename: str, names: list[str], rows: list[Row]) -> list[Row]:
     """Lightning and Keras count from 0.
 
-    The file of a resumed run does not begin there, so they are also told by their sorted columns.
+    The file of a resumed run does not begin there, so they are also told by their sorted columns,
+    with Lightning's name for the file, or with Keras's row for each epoch.
     """
     if "iteration" in names:
         return rows
     step = next((name for name in ("step", "global_step") if name in names), None)
-    first = next((row["epoch"] for row in rows if "epoch" in row), None)
-    is_lightning = step == "step" and names == sorted(names)
-    is_keras = step is None and first != 1 and "loss" in names and names[1:] == sorted(names[1:])
-    offset = 1 if first == 0 or is_lightning or is_keras else 0
+    epochs = [row["epoch"] for row in rows if "epoch" in row]
+    if step is None:
+        is_each_epoch = all(later == epoch + 1 for epoch, later in pairwise(epochs))
+        is_sorted = "loss" in names and names[1:] == sorted(names[1:])
+        is_theirs = is_sorted and is_each_epoch and epochs[:1] != [1]
+    else:
+        is_theirs = step == "step" and "metrics" in filename and names == sorted(names)
+    offset = 1 if epochs[:1] == [0] or is_theirs else 0
     for row in rows:
         if "epoch" in row:
             row["epoch"] += offset

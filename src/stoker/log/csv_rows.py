@@ -21,7 +21,7 @@ _SPACES = " \xa0\u202f\u2019'"
 _MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A"])  # Keras writes NA.
 _BOOLEANS = {"true": True, "false": False}
 _ESCAPED_FORMULA = re.compile(r"'\s*[-+=@]")
-_DAMAGED_NUMBER = re.compile(r"[-+\u2212(]?[.,]?\d|#")
+_DAMAGED_NUMBER = re.compile(r"[-+\u2212(]?[.,]?\d|#|.*\d[.,]\d")
 
 
 @dataclass(eq=False)

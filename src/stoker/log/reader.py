@@ -25,6 +25,7 @@ _LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml
 _OTHER_SUFFIXES = (".csv", ".txt", ".png", ".svg", ".pdf", ".html", ".pt", ".log")
 _TRAINER_STATE, _USUAL_TABLES = "trainer_state.json", ("log.csv", "metrics.csv")
 _TABLE = re.compile(r"(?!\.)[^/]*\.(?:csv|tsv|log)", re.IGNORECASE)  # Keras suggests training.log.
+_YAML_LIST = re.compile(r"(?:[ ]*(?:#.*|---.*)?\n)*+- ")
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _EXPECTED = (
     "A log is a JSON array of objects, has a JSON object on each line, or is a CSV with a column "
@@ -129,8 +130,10 @@ def _find(path: Path) -> Path:
         names = [log.name for log in found[:8]]
         raise ValueError(f"{path} holds several logs, {names}. Name one, such as {found[0]}.")
     usual = (*_USUAL, _TRAINER_STATE, *_USUAL_TABLES)
-    runs = sorted(log.parent for name in usual for log in path.glob(f"*/{name}"))
-    advice = f"It holds runs: name one, such as {runs[0]}." if runs else "Name the log's file."
+    below = sorted(log for name in usual for log in path.glob(f"*/{name}") if log.is_file())
+    # Of a `Trainer`'s checkpoints, the last has the largest.
+    log = max(below, key=lambda log: log.stat().st_size, default=None)
+    advice = f"It holds runs: name one, such as {log.parent}." if log else "Name the log's file."
     raise FileNotFoundError(f"{path} holds no file called log, log.jsonl or the like. {advice}")
 
 
@@ -180,9 +183,9 @@ def _rows(file: Path) -> list[Row]:
     text = _decoded(content)
     del content
 
-    start = text.lstrip()[:30]
+    start = "- " if _YAML_LIST.match(text) else text.lstrip()[:30]
     if not start.startswith(("[", "{", "- ")) and (delimiter := find_delimiter(text)):
-        rows = counters.from_table(*csv_rows(text, delimiter))
+        rows = counters.from_table(file.name, *csv_rows(text, delimiter))
         limits.check_depth(rows)
         return rows
     text = text.rstrip("\0 \t\n")

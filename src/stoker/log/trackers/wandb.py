@@ -48,7 +48,8 @@ class WandBTracker(Tracker):
             if not init.keys() & {"resume_from", "fork_from"}:
                 init.setdefault("resume", os.environ.get("WANDB_RESUME", "allow"))
             run = wandb.init(**{"name": os.environ.get("WANDB_NAME", self.name)} | init)
-        self._last_iteration, self._next_step = -1, run.step
+        # After a resume `run.step` is 0 until the first row, though earlier steps are dropped.
+        self._last_iteration, self._next_step = -1, max(run.step, run.summary.get("_step", -1) + 1)
         # Steps in a run that the user has chosen may be another training's.
         if self.options["has_rows"] or run.id == self.run_id:
             self._read_position(run)
