@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import multiprocessing
 import os
 import socket
 import tempfile
@@ -74,9 +75,23 @@ def peak_bytes(to):
 
 
 @contextlib.contextmanager
-def slow(server):
-    with server, s3.Proxy(server.uri) as proxy:
-        proxy.fault = lambda method, path: time.sleep(2)
+def apart(server):
+    """In a process of its own, whose CPU time is not the run's."""
+    process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+        server.server_close()
+
+
+@contextlib.contextmanager
+def slow(uri, serving):
+    proxy = s3.Proxy(uri)
+    proxy.fault = lambda method, path: time.sleep(2)
+    with serving, apart(proxy):
         yield proxy.endpoint
 
 
@@ -99,10 +114,11 @@ def run(rounds):
         s3.stay_on_loopback()
         tracker_servers.stay_on_loopback()
         os.environ.update(WANDB_DIR=folder, WANDB_SILENT="true")
+        real, stand_in = MLflowServer(Path(folder)), WandBServer()
         cases = {
-            "MLflow answers after 2 s": (mlflow, slow(MLflowServer(Path(folder)))),
+            "MLflow answers after 2 s": (mlflow, slow(real.uri, real)),
             "MLflow does not answer": (mlflow, silent()),
-            "W&B answers after 2 s": (wandb, slow(WandBServer())),
+            "W&B answers after 2 s": (wandb, slow(stand_in.uri, apart(stand_in))),
             "W&B does not answer": (wandb, silent()),
         }
         before, results = timed_run([]), {}

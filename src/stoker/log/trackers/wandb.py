@@ -77,7 +77,6 @@ class WandBTracker(Tracker):
                 log(row)
                 self.tell(f"could not send {list(media)}: {type(error).__name__}: {error}")
             self._next_step = step + 1
-            self.tell(None)
 
     def finish(self, status: str) -> None:
         if self._is_joined:
