@@ -12,7 +12,7 @@ from typing import Any
 from stoker.log.formatting import utf8
 from stoker.log.rows import Row
 from stoker.log.sink import Run, Sink
-from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender, seconds_of, step_of
+from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender, step_of
 from stoker.log.trackers.tracker import Point
 from stoker.media import Histogram, Image, Media, Text, Vector, kind_of
 from stoker.messages import printable, say, warn
@@ -21,7 +21,8 @@ from stoker.reporting.keys import Keys, KeysLike
 from stoker.storage.config import without_passwords
 
 _WAIT_VARIABLE, _WAIT_SECONDS = "STOKER_TRACKER_SECONDS", "30"
-_BYTES_PER_POINT = 2**10  # What Python needs around the data of one row's media.
+_BYTES_AROUND_MEDIA = 2**11  # What Python needs besides the data.
+_NUMBERS = frozenset(NUMBER_TYPES)
 
 _senders: dict[str, tuple[Sender, set["TrackerSink"]]] = {}
 """By destination. Two logs of one run share a sender, or each would create the remote run."""
@@ -61,8 +62,7 @@ class TrackerSink(Sink):
         sinks.add(self)
         self._run, self._count, self._warned = run, len(rows), set[str]()
         self._is_wanted = cache(partial(is_wanted, keys=self._keys))
-        origin = time.time() - seconds_of(rows[-1] if rows else {})
-        self._feed = Feed(deque(rows), self._numbers_of, origin)
+        self._feed = Feed(deque(rows), self._numbers_of)
         self._sender.feeds.append(self._feed)
         atexit.register(self.close)  # A paused run may never go on.
 
@@ -70,19 +70,10 @@ class TrackerSink(Sink):
         if (sender := self._sender) is None:
             return
         self._count += 1
-        self._feed.origin = (now := time.time()) - seconds_of(row)
-        if keys := [key for key, v in row.items() if type(v) is not float and isinstance(v, Media)]:
-            media, size = {}, _BYTES_PER_POINT
-            try:
-                for key in filter(self._keys.__contains__, keys):
-                    media[key] = kind_of(row[key]), (data := _plain(row[key]))
-                    size += getattr(data, "nbytes", len(data)) + _BYTES_PER_POINT
-            finally:  # The rest of the row is still sent.
-                point = Point(step_of(row, self._count - 1), now, {}, media)
-                plain = {key: value for key, value in row.items() if key not in keys}
-                sender.add_with_media(self._feed, plain, point, size)
-        else:
+        if _NUMBERS.issuperset(map(type, row.values())):
             sender.add(self._feed, row)
+        else:
+            self._add_mixed(sender, row)
         if sender.warnings:
             self._warn_of_refusals(sender)
         if sender.trouble is not None and "behind" not in self._warned:
@@ -119,6 +110,21 @@ class TrackerSink(Sink):
     def _destination(self, run: Run) -> tuple[str | None, dict[str, Any], dict[str, str]]:
         """The remote run's name, the `Tracker`'s options, and the environment of its process."""
         raise NotImplementedError
+
+    def _add_mixed(self, sender: Sender, row: Row) -> None:
+        keys = [key for key, value in row.items() if isinstance(value, Media)]
+        media, size = {}, 0
+        try:
+            for key in filter(self._keys.__contains__, keys):
+                media[key] = kind_of(row[key]), (data := _plain(row[key]))
+                size += getattr(data, "nbytes", len(data)) + _BYTES_AROUND_MEDIA
+        finally:  # The rest of the row is still sent.
+            plain = {key: value for key, value in row.items() if key not in keys} if keys else row
+            if media:
+                point = Point(step_of(row, self._count - 1), time.time(), {}, media)
+                sender.add_with_media(self._feed, plain, point, size)
+            else:
+                sender.add(self._feed, plain)
 
     def _numbers_of(self, row: Row) -> dict[str, float]:
         """Called in the sender's thread, while a handler may still edit the row."""

@@ -24,16 +24,20 @@ class Feed:
 
     rows: deque[Row]
     numbers_of: Callable[[Row], dict[str, float]]
-    origin: float  # The time of day at which `elapsed_time` was 0.
     taken: int = 0
+
+    def __post_init__(self) -> None:
+        # The time of day at which `elapsed_time` was 0, had the run never stopped.
+        self._origin = time.time() - (_seconds_of(self.rows[-1]) if self.rows else 0)
 
     def next_step(self) -> int:
         return step_of(self.rows[0], self.taken)
 
-    def take(self) -> Point:
-        step, row = self.next_step(), self.rows.popleft()
+    def take(self, now: float) -> Point:
+        step = step_of(row := self.rows.popleft(), self.taken)
         self.taken += 1
-        return Point(step, self.origin + seconds_of(row), self.numbers_of(row), {})
+        made_at = self._origin + seconds if (seconds := _seconds_of(row)) else now
+        return Point(step, min(made_at, now), self.numbers_of(row), {})
 
 
 def step_of(row: Row, number: int) -> int:
@@ -41,7 +45,7 @@ def step_of(row: Row, number: int) -> int:
     return iteration if isinstance(iteration, int) else number + 1
 
 
-def seconds_of(row: Row) -> float:
+def _seconds_of(row: Row) -> float:
     seconds = row.get("elapsed_time")
     return seconds if isinstance(seconds, float) and 0 <= seconds < 1e9 else 0.0
 
@@ -181,12 +185,12 @@ class Sender:
         with self._lock:
             if self._batch:
                 return True
-            batch, media, numbers, size = self._batch, self._media, 0, 0
+            batch, media, numbers, size, now = self._batch, self._media, 0, 0, time.time()
             while feeds := [feed for feed in self.feeds if feed.rows]:
-                feed = min(feeds, key=Feed.next_step)
+                feed = min(feeds, key=Feed.next_step) if feeds[1:] else feeds[0]
                 if batch and (numbers + len(feed.rows[0]) > _BATCH_NUMBERS or size > _BATCH_BYTES):
                     break
-                batch.append(point := feed.take())
+                batch.append(point := feed.take(now))
                 numbers += len(point.numbers) or 1
                 while not self._media_can_wait and media and media[0][0].step <= point.step:
                     point.media.update(media[0][0].media)
