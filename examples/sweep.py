@@ -64,6 +64,7 @@ def main():
     parser.add_argument("--epochs", default=20, type=int)
     given = parser.parse_args()
 
+    torch.set_num_threads(1)  # More only get in each other's way, in networks this small.
     images, labels = load_digits(return_X_y=True)
     samples = list(zip(torch.tensor(images / 16).float(), labels, strict=True))
     # The highest rate is far too high, as one in a sweep often is.

@@ -14,7 +14,7 @@ import pytest
 from disk_faults import in_child
 from parts import column, echo
 from sink_parts import ODD_KEYS, job, page_data
-from sweep_parts import listed, report, shown, train, validated, write_log
+from sweep_parts import listed, report, shown, train, validated, write_foreign_runs, write_log
 from wcwidth import wcswidth
 
 from stoker import Engine, Events, read_log, sinks
@@ -88,6 +88,47 @@ def test_json_gives_the_same_for_programs(runs, capsys):
 )
 def test_the_first_key_given_ranks(flags, best, runs, capsys):
     assert listed(capsys, "runs", *flags.split())[0]["path"] == f"runs/{best}"
+
+
+@pytest.mark.parametrize("flags", [[], ["--minimize", "*val?loss"]])
+def test_other_libraries_runs_are_ranked_by_their_own_name_for_the_key(flags, capsys):
+    train("runs/own", [{"loss": 0.1, "val/loss": 3}])
+    write_foreign_runs(Path("runs"))
+    lines = [line.split() for line in shown(capsys, "runs", *flags).splitlines()]
+    assert lines[0][3:5] == ["min", "val/loss"]
+    assert [line[:5] for line in lines[1:5]] == [
+        ["1", "keras", "unknown", "1.000", "2"],
+        ["2", "trainer", "unknown", "2.000", "1"],
+        ["3", "own", "finished", "3.000", "1"],
+        ["4", "lightning", "unknown", "4.000", "1"],
+    ]
+    [panel] = page_data(report(Path("r.html"), "runs", *flags))["panels"]
+    solid = [curve["key"] for curve in panel["curves"] if curve["dash"] == 0]
+    assert solid == ["val_loss", "val_loss", "val/loss", "eval_loss"]
+    assert listed(capsys, "runs", "--minimize", "val/loss")[0]["path"] == "runs/own"
+
+
+def test_two_spellings_in_one_run_are_two_keys(capsys):
+    write_log(Path("a"), [{"val/loss": 2, "dev/loss": 3}])
+    write_log(Path("b"), [{"dev/loss": 1}])
+    assert column(listed(capsys, "."), "path") == ["a", "b"]
+    [panel] = page_data(report(Path("r.html"), "."))["panels"]
+    assert column(panel["curves"], "dash") == [0, 1, 1]
+
+
+def test_an_x_axis_that_the_runs_lack_is_refused(runs, capsys):
+    assert main(["show", "runs", "-x", "iteraton"]) == 1
+    assert "Did you mean 'iteration'" in capsys.readouterr().err
+
+
+def test_one_run_fits_80_columns_too(capsys):
+    trainer = Engine(lambda batch: {"learning_rate": 1 / batch}, out="run")
+    trainer.extend(LogReport(trigger=(100, "iteration")))
+    trainer.run([4] * 100 + [8] * 100, max_epochs=2)
+    assert shown(capsys, "run").splitlines()[-2:] == [
+        "learning_rate  0.1250  min 0.1250 at epoch 1, iteration 200",
+        "                       max 0.2500 at epoch 1, iteration 100",
+    ]
 
 
 def test_many_odd_settings_stay_text_within_80_columns(capsys):
@@ -191,6 +232,8 @@ def test_a_search_finds_each_kind_of_log_and_nothing_else(tmp_path):
         (["runs/lr0.01/seed0", "runs/lr0.6/seed1"], ["lr0.01/seed0", "lr0.6/seed1"]),
         (["runs/a", "runs/a/tuned"], ["a", "a/tuned"]),
         (["runs/a"], ["a"]),
+        (["runs/a/checkpoint-5", "runs/b"], ["a", "b"]),
+        (["a/checkpoint-5", "a/checkpoint-9"], ["checkpoint-5", "checkpoint-9"]),
     ],
 )
 def test_names_keep_what_differs(paths, names):
@@ -236,6 +279,62 @@ def test_that_place_outlasts_a_kill_and_a_branch(capsys):
     run("branch", start_from=next(Path("unbroken/checkpoints").glob("*-141")))
     assert page("killed") == page("unbroken")
     assert [each["best"]["val/loss"]["iteration"] for each in listed(capsys, ".")] == [141] * 3
+
+
+def test_that_place_is_known_at_once_while_the_run_goes_on(capsys):
+    trainer, found, written = validated("run", best=47 * 5), [], set()
+    [log] = [each for each in trainer.extensions if isinstance(each, LogReport)]
+
+    @trainer.on(LogReport.ROW_LOGGED)
+    def look():
+        log.state_dict()  # Which writes its file.
+        written.add(json.dumps(json.loads(Path("run/run.json").read_text())["reported_at"]))
+        if "val/loss" in log.log[-1]:
+            best = listed(capsys, "run")[0]["best"]["val/loss"]
+            found.append((best["epoch"], best["iteration"]))
+
+    trainer.run(range(47), max_epochs=5)
+    assert found == [(epoch, 47 * epoch) for epoch in range(1, 6)]
+    assert len(written) < 5  # Not for each validation, let alone for each row.
+
+
+@pytest.mark.parametrize("is_new_process", [False, True])
+def test_an_extended_run_forgets_the_validation_at_its_earlier_end(is_new_process, capsys):
+    def make(out):
+        trainer = validated(out, (22, "iteration"), best=22, at_end=True)
+        trainer.extend(Checkpoint({}))
+        return trainer
+
+    (trainer := make("extended")).run(range(47), max_iters=25)
+    (make("extended") if is_new_process else trainer).run(range(47), max_iters=70)
+    make("unbroken").run(range(47), max_iters=70)
+    best = {"value": 1, "epoch": 1, "iteration": 22}
+    assert [each["best"]["val/loss"] for each in listed(capsys, ".")] == [best] * 2
+    pages = [report(Path(f"{out}.html"), out, "-x", "epoch") for out in ("extended", "unbroken")]
+    assert page_data(pages[0])["panels"] == page_data(pages[1])["panels"]
+
+
+def test_a_validation_before_training_is_at_iteration_0(capsys):
+    validated("run", Events.STARTED | Events.EPOCH_COMPLETED, best=0).run(range(47))
+    assert listed(capsys, "run")[0]["best"]["val/loss"]["iteration"] == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"starts": None},
+        {"starts": [1]},
+        {"reported_at": []},
+        {"reported_at": {"loss": [[1, 2]]}},
+        {"epoch_ends": [["1", 1, 1]]},
+    ],
+    ids=str,
+)
+def test_a_run_with_a_damaged_record_is_shown_without_it(damage, runs, capsys):
+    path = Path("runs/lr0.6/seed1/run.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert column(listed(capsys, "runs"), "status") == ["unknown", "finished", "unknown"]
+    assert len(page_data(report(Path("r.html"), "runs"))["runs"]) == 3
 
 
 def test_the_record_of_irregular_reports_stays_small():

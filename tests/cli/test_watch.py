@@ -8,7 +8,7 @@ import psutil
 import pytest
 from parts import column, echo
 from sink_parts import page_data
-from sweep_parts import train, write_log
+from sweep_parts import train, write_foreign_runs, write_log
 
 from stoker import Events, read_log
 from stoker.cli.report import Report
@@ -97,6 +97,32 @@ def test_it_waits_for_runs_and_keys_and_outlasts_a_damaged_log(watch, capsys):
     assert curves() == {"loss": [2], "val/loss": [3]}
     missing, damaged = capsys.readouterr().err.splitlines()
     assert "runs does not exist" in missing and "cannot be read" in damaged
+
+
+@pytest.mark.parametrize("is_at_url", [False, True])
+def test_it_follows_other_libraries_logs(is_at_url, watch, url, bucket):
+    def publish():
+        return bucket.put("runs/", url, recursive=True) if is_at_url else None
+
+    write_foreign_runs(Path("runs"))
+    train("runs/own", [{"val/loss": 3}])
+    publish()
+    update = watch(url if is_at_url else "runs")
+    state = json.loads(Path("runs/trainer/checkpoint-2/trainer_state.json").read_text())
+    state["log_history"].append({"epoch": 2.0, "eval_loss": 0.5, "step": 10})
+    Path("runs/trainer/checkpoint-10").mkdir()
+    Path("runs/trainer/checkpoint-10/trainer_state.json").write_text(json.dumps(state, indent=2))
+    for name, line in {"keras/history": "2,3,7\r\n", "lightning/metrics": "1,3,,8\n"}.items():
+        with open(f"runs/{name}.csv", "a", newline="") as file:
+            file.write(line)
+    publish()
+    update()
+    assert {label: y for label, y in curves().items() if "val" in label} == {
+        "keras: val_loss": [6, 1, 7],
+        "lightning: val_loss": [4, 8],
+        "own: val/loss": [3],
+        "trainer: eval_loss": [2, 0.5],
+    }
 
 
 def test_at_a_url_it_fetches_only_the_run_that_changed(watch, url, proxy):

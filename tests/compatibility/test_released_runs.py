@@ -3,6 +3,8 @@
 import functools
 import itertools
 import json
+import math
+import re
 import shutil
 
 import pytest
@@ -13,7 +15,7 @@ from disk_faults import CHANGE, die, faulty, in_child
 from parts import ROOT, column, files_in, read_rows, timeless
 from ranks import launch
 from released_job import EPOCHS, SAVED_AT
-from sink_parts import pixels_of, shown_in
+from sink_parts import page_data, pixels_of, shown_in
 
 from stoker import load_checkpoint, read_log
 from stoker.cli.main import main
@@ -79,11 +81,28 @@ def plain(value):
     return pixels_of(value).tolist() if is_file or is_url else value
 
 
+def by_rows(value, name=""):
+    """A page's data, in the fields that every release has, and with a row for each iteration.
+
+    Earlier releases placed a value at the row that holds it, not where it was reported.
+    """
+    if isinstance(value, dict):
+        others = ("key", "run", "row", "rows", "limits", "spacing")
+        return {key: by_rows(item, key) for key, item in value.items() if key not in others}
+    if isinstance(value, list | tuple):
+        return [by_rows(item, name) for item in value]
+    if name in ("best", "at"):
+        return re.sub(r"(epoch \d+, )?iteration (\d+)", lambda m: by_rows(int(m[2]), "x"), value)
+    return f"row {math.ceil(value / 3)}" if name == "x" else value
+
+
 def contents(out):
+    shown = shown_in(out)
     names = [name for name in files_in(out) if not name.startswith(("check", "tensor", ".lock"))]
     return plain(
         {
-            **shown_in(out),
+            **shown,
+            "page": by_rows(shown["page"]),
             "plot": (out / "plot.png").exists(),
             "files": names,
             "log": timeless(read_rows(out / "log")),
@@ -103,6 +122,23 @@ def test_a_run_ends_as_it_did_in_the_release(ran, fixtures, folder, case, steps)
     expected = contents(fixtures / f"{kind}-finished")
     assert [each[case] for each in ranks] == [(expected["objects"], steps)] * len(ranks)
     assert contents(folder / f"{kind}-{case}") == expected
+
+
+@pytest.mark.parametrize(
+    ("case", "validations", "pictures"),
+    [
+        ("finished", [6, 12, 15], [(2, 6), (2, 9), (3, 12)]),
+        ("stopped", [6, 10, 15], [(2, 6), (2, 9), (3, 12)]),
+        ("fresh", [5, 10, 15], [(1, 4), (2, 8), (3, 12)]),
+    ],
+)
+def test_values_from_before_the_record_had_their_iterations_stay_at_their_rows(
+    ran, folder, case, validations, pictures
+):
+    page = page_data(folder / f"{ran[0]}-{case}/report.html")
+    assert page["panels"][0]["curves"][1]["x"] == validations
+    moments = [f"epoch {epoch}, iteration {iteration}" for epoch, iteration in pictures]
+    assert column(page["slides"][0]["frames"], "at") == moments
 
 
 def test_a_finished_run_is_extended_as_if_it_had_never_stopped(ran, folder):

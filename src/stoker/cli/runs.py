@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from stoker.cli.search import Fetcher, search
+from stoker.cli.search import TRAINER_CHECKPOINT, Fetcher, search
 from stoker.log.follower import LogFollower
 from stoker.log.reader import find_log
 from stoker.messages import printable, say, suggestion
@@ -133,6 +133,9 @@ def _names(runs: list[LoadedRun]) -> list[str]:
     by_folder = len({_absolute(run.folder) for run in runs}) == len(runs)
     places = [r.folder if by_folder and r.place.path.name[:3] == "log" else r.place for r in runs]
     paths = [_absolute(place).replace(os.sep, "/").split("/") for place in places]
+    # Such a run keeps its name, and so its colour and the page's choices, as it moves on.
+    trainers = [path[:-1] if TRAINER_CHECKPOINT.fullmatch(path[-1]) else path for path in paths]
+    paths = trainers if len(set(map(tuple, trainers))) == len(runs) else paths
     shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (Lists.)
     if shared < 2 <= len(runs):  # They are far apart, as on a disk and at a URL.
         return [place.shown for place in places]

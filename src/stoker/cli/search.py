@@ -13,6 +13,9 @@ from stoker.storage.opening import Opened
 from stoker.storage.record import read_record
 from stoker.storage.workers import for_each
 
+TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
+"""Hugging Face's Trainer copies the whole log so far into each of these folders."""
+
 _TRAINER_STATE = "trainer_state.json"
 _SURELY_LOG = re.compile(rf"log([-_.]?\d[\d.]*)?(\.jsonl?|\.ya?ml)?|{_TRAINER_STATE}")
 _PERHAPS_LOG = re.compile(r"(?i)(?!\.).*\.([ct]sv|jsonl?)|log[-_.].*")
@@ -37,8 +40,7 @@ def search(top: Path, known: Container[Path] = ()) -> tuple[list[Path], list[Pat
         seen.add(os.path.realpath(folder))
         inner = (folder / name for name in folders if not _is_skipped(name))
         runs = [r for path in inner if os.path.realpath(path) not in seen for r in runs_in(path)]
-        # Hugging Face's Trainer copies the whole log so far into each of its checkpoints.
-        if runs and all(re.fullmatch(r"checkpoint-\d+", str(r.relative_to(folder))) for r in runs):
+        if runs and all(TRAINER_CHECKPOINT.fullmatch(str(r.relative_to(folder))) for r in runs):
             return runs[-1:]
         if not runs and any(
             _has_counter(folder / n) for n in filter(_PERHAPS_LOG.fullmatch, files)

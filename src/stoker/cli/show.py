@@ -40,6 +40,7 @@ def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json:
         with Runs(paths) as source:
             runs = source.read()
             check_keys(keys, goals, (key for run in runs for key in (*run.log.keys, *run.texts)))
+            x = x_axis([run.log for run in runs], x)
             runs = [runs[index] for index in ranked([run.log for run in runs], keys, goals)]
             if as_json:
                 objects = (encode(_summary(run, keys, goals)).decode() for run in runs)
@@ -51,7 +52,7 @@ def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json:
                 raise
             run = LoadedRun(place)
             run.folder = place
-            parts = _one(run, x, keys, goals)
+            parts = _one(run, "", keys, goals)
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
@@ -89,12 +90,12 @@ def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]
         is_given = column.kind != "last" and column.name.partition(" ")[2] in given
         is_needed = is_given or column.kind in ("at", "setting")
         (needed if is_needed or column is columns[0] else optional).append(cells)
-    tables = wrapped(needed + optional, len(needed), max(shutil.get_terminal_size().columns, 40))
+    tables = wrapped(needed + optional, len(needed), _terminal_width())
     advice = "Rank by another key" if is_ranked else "Rank them"
     return [*tables, [] if goals.patterns else [f"{advice} with --minimize or --maximize."]]
 
 
-def _one(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
+def _one(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
     log, status = run.log, status_of(run.log.record)
     heading = f"{run.place.shown}: no log"
     if run.file is not None:
@@ -104,7 +105,7 @@ def _one(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[s
     outlook, saved = _checkpoints(run.folder, iterations[1][-1] if iterations else 0)
     said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
     sentences = [said] if status in ("finished", "stopped") else [said, outlook]
-    values = _values(run, x_axis([log], x), keys, goals)
+    values = _values(run, x, keys, goals)
     return [
         [printable(heading), *filter(None, [" ".join(sentences).strip()])],
         aligned([["key", "last", "best"], *values] if values else []),
@@ -115,10 +116,14 @@ def _one(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[s
 def _values(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
     shown = [key for key in run.log.keys if key != x and is_wanted(key, keys)]
     panels = {name: index for index, name in enumerate(dict.fromkeys(map(quantity, shown)))}
-    numbers = [
-        [key, value_text(run.log.keys[key][1][-1]), goals.best_text(run.log, key, x)]
-        for key in sorted(shown, key=lambda key: panels[quantity(key)])
-    ]
+    shown.sort(key=lambda key: panels[quantity(key)])
+    starts = [[key, value_text(run.log.keys[key][1][-1])] for key in shown]
+    room = _terminal_width() - max(map(len, aligned([["key", "last"], *starts]))) - 2
+    numbers = []
+    for key, last in starts:
+        bests = goals.best_texts(run.log, key, x)
+        first, *others = bests if len(joined := ", ".join(bests)) > room and bests else [joined]
+        numbers += [[key, last, first], *(["", "", text] for text in others)]
     texts = [[key, describe(text), "text, not a number"] for key, text in run.texts.items()]
     return numbers + [line for line in texts if line[0] in keys]
 
@@ -160,6 +165,10 @@ def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[M
     for problem in store.damages(name, files).values():
         raise Damaged(problem)
     return manifest, total
+
+
+def _terminal_width() -> int:
+    return max(shutil.get_terminal_size().columns, 40)
 
 
 def _age(written: float) -> str:

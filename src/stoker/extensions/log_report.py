@@ -186,10 +186,13 @@ class LogReport(Extension):
         if engine.run_record.restarts(self._record):
             self._reset()
         self._since, self._is_open = time.perf_counter(), False
-        self._take_back_last_row()  # Now, or what STARTED's handlers report would go with it.
+        # Now, or what STARTED's handlers report would go with it.
+        self._take_back_last_row(engine)
 
-    def _take_back_last_row(self) -> None:
+    def _take_back_last_row(self, engine: Engine) -> None:
         if self._before_end is not None:
+            if "reported_at" in self._before_end:
+                engine.run_record.load_schedules(self._before_end)
             self._dropped, self._before_end = self._restore(self._before_end), None
 
     def after_resume(self, engine: Engine) -> None:
@@ -199,7 +202,7 @@ class LogReport(Extension):
         """Bring the file and sinks in line with the rows, which a STARTED handler may load."""
         if self._is_open:
             return
-        self._take_back_last_row()
+        self._take_back_last_row(engine)
         dropped, self._dropped = self._dropped, []
         self._record, self._is_open = engine.run_record, True
         if not engine.files.is_writer:
@@ -225,6 +228,7 @@ class LogReport(Extension):
         self.log.append(row)
         self._window.clear()
         self._logged_until = state.iteration
+        engine.run_record.note_row(row, state.iteration)
         if self._file is not None:
             self._file.append(row)
         self._sinks.send(row, media)
@@ -255,10 +259,10 @@ class LogReport(Extension):
     def _note_epoch_end(self, engine: Engine) -> None:
         engine.run_record.note_epoch_end(engine.state.iteration)
 
-    def _mark_end(self) -> None:
+    def _mark_end(self, engine: Engine) -> None:
         """Take a snapshot, so that an extended run can log as if it had never ended."""
         if self._before_end is None:
-            self._before_end = self._snapshot()
+            self._before_end = self._snapshot() | engine.run_record.schedules()
 
     def _finish(self, engine: Engine, ending: Events) -> None:
         if ending is Events.TERMINATE and engine.should_terminate != "skip_completed":

@@ -63,9 +63,8 @@ class Columns:
             return iteration
         schedule = self.record.get("reported_at", {}).get(key, [])
         reported = latest_in(schedule, iteration, self.record.get("status") == "running")
-        return (
-            reported if reported > (self.value("iteration", row - 1) if row else 0) else iteration
-        )
+        earlier = self.value("iteration", row - 1) if row else -1
+        return reported if reported > earlier else iteration
 
     def epoch_end(self, before: float) -> float:
         """The last iteration before this one that ended an epoch, as far as the record knows."""

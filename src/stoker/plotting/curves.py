@@ -1,5 +1,7 @@
 """Groups the numbers of logs into curves and panels, and shortens long curves."""
 
+import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.plotting.columns import ROW, Columns, is_wanted
-from stoker.plotting.goals import quantity
+from stoker.plotting.goals import quantity, synonyms, usual_name
 from stoker.reporting.keys import Keys
 
 Numbers = NDArray[np.float64]
@@ -35,19 +37,20 @@ def panels(logs: Sequence[Columns], x: str, keys: Keys, solid: str = "") -> dict
     """
     grouped: dict[str, list[Curve]] = {}
     colours: dict[str, int] = {}
-    dashes: dict[str, list[str]] = {}
+    dashes: dict[str, int] = {}
     known = dict.fromkeys(key for log in logs for key in log.keys)
     wanted = dict.fromkeys(key for key in known if key != x and is_wanted(key, keys))
-    for key in sorted(wanted, key=lambda key: _split(key) != _split(solid)):
-        dashes.setdefault(quantity(key), []).append(key)
+    in_order = sorted(wanted, key=lambda key: _split(usual_name(key)) != _split(usual_name(solid)))
+    counts = collections.defaultdict[str, Iterator[int]](itertools.count)
+    for same in synonyms(logs, in_order):
+        dashes |= dict.fromkeys(same, next(counts[quantity(same[0])]))
     for run, log in enumerate(logs):
         for key, at, y in _points(log, x, [key for key in log.keys if key in wanted]):
             if len(logs) == 1:
                 colour = colours.setdefault(_split(key), len(colours))
                 curve = Curve(key, key, run, colour, 0, at, y)
             else:
-                dash = dashes[quantity(key)].index(key)
-                curve = Curve(key, f"{log.name}: {key}", run, run, dash, at, y)
+                curve = Curve(key, f"{log.name}: {key}", run, run, dashes[key], at, y)
             grouped.setdefault(quantity(key), []).append(curve)
     return grouped
 

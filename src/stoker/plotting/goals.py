@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from stoker.messages import describe, number_text
@@ -17,8 +17,8 @@ _GOALS = [
     (["max"], r"acc(uracy)?|precision|recall|f1|au(ro)?c|map|m?iou|dice|r2|bleu|rouge|psnr|ssim"),
     (["max"], r"reward|return"),
 ]
-_VALIDATION = r"val|valid|validation|eval|dev"
-_SPLIT = rf"(?i:{_VALIDATION}|train|training|test)"
+_VALIDATION, _TRAINING = r"val|valid|validation|eval|dev", r"train|training"
+_SPLIT = rf"(?i:{_VALIDATION}|{_TRAINING}|test)"
 
 
 class Best(NamedTuple):
@@ -52,14 +52,17 @@ class Goals:
         """The keys that have a direction: those that were given, then validation's, then others."""
 
         def priority(key: str) -> tuple[int, bool, bool]:
-            given = [*(matches(key, pattern) for pattern in self.patterns), True].index(True)
-            is_held_out = re.search(rf"(?i)(?<![a-z])({_VALIDATION})(?![a-z])", key)
-            return given, not is_held_out, quantity(key).lower() != "loss"
+            is_held_out = usual_name(key).startswith("val/")
+            return self.given_as(key), not is_held_out, quantity(key).lower() != "loss"
 
         return sorted((key for key in keys if len(self.of(key)) == 1), key=priority)
 
-    def best_text(self, log: Columns, key: str, x: str) -> str:
-        """As in "min 0.2500 at epoch 3"."""
+    def given_as(self, key: str) -> int:
+        """The index of the first pattern that matches, or one past the last."""
+        return [*(matches(key, pattern) for pattern in self.patterns), True].index(True)
+
+    def best_texts(self, log: Columns, key: str, x: str) -> list[str]:
+        """As in "min 0.2500 at epoch 3", for each way that may be better."""
         ends = {goal: found for goal in self.of(key) if (found := best(log, key, goal))}
         parts = [
             f"{goal} {value_text(found.value)}{_at_text(log, key, found.row, x)}"
@@ -70,7 +73,7 @@ class Goals:
         values = log.keys[key][1]
         if not math.isfinite(sum(values)) and (n := len(values) - sum(map(math.isfinite, values))):
             parts.append(f"{n} not finite")
-        return ", ".join(parts)
+        return parts
 
 
 def best(log: Columns, key: str, goal: str) -> Best | None:
@@ -93,6 +96,31 @@ def quantity(key: str) -> str:
     # Lightning adds _step or _epoch to what it logs both ways.
     found = re.fullmatch(rf"{_SPLIT}[-_. ](.+?)(?:_step|_epoch)?|(.+)[-_. ]{_SPLIT}", words[-1])
     return found[1] or found[2] if found else words[-1]
+
+
+@functools.lru_cache(4096)
+def usual_name(key: str) -> str:
+    """One name for the ways in which libraries spell a key.
+
+    >>> [usual_name(key) for key in ("eval_loss", "loss/valid", "train_loss", "test/loss")]
+    ['val/loss', 'val/loss', 'loss', 'test_loss']
+    """
+    words = re.split(r"[-_./ ]", key.lower())
+    others = [word for word in words if not re.fullmatch(f"{_VALIDATION}|{_TRAINING}", word)]
+    return "val/" * any(re.fullmatch(f"({_VALIDATION})[0-9]*", w) for w in words) + "_".join(others)
+
+
+def synonyms(
+    logs: Sequence[Columns], keys: Iterable[str], meaning: Callable[[str], object] = usual_name
+) -> list[list[str]]:
+    """The keys, grouped by what they mean. Two that one run has both of mean different things."""
+    groups: dict[object, list[str]] = {}
+    for key in keys:
+        same = groups.setdefault(meaning(key), [])
+        if any(key in log.keys and other in log.keys for other in same for log in logs):
+            same = groups[key, "apart"] = []
+        same.append(key)
+    return list(groups.values())
 
 
 def value_text(value: float) -> str:

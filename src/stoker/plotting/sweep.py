@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stoker.plotting.columns import Columns, as_float, is_wanted, x_axis
-from stoker.plotting.goals import Goals, best, coordinate_text, value_text
+from stoker.plotting.goals import Goals, best, coordinate_text, synonyms, usual_name, value_text
 from stoker.reporting.keys import Keys
 
 _MAX_KEYS = 4
@@ -24,6 +24,12 @@ class Column(NamedTuple):
     cells: list[Cell]
 
 
+class _Measure(NamedTuple):
+    name: str
+    goal: str
+    keys: list[str]  # What each run calls it.
+
+
 def ranking_keys(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[str]:
     """The keys that have a best value. The first ranks the runs."""
     given, known = Keys(goals.patterns), dict.fromkeys(key for log in logs for key in log.keys)
@@ -33,9 +39,8 @@ def ranking_keys(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[str]
 def ranked(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[int]:
     """The runs' indices, best first. Those without a value come last."""
     order = list(range(len(logs)))
-    for key in ranking_keys(logs, keys, goals)[:1]:
-        [goal] = goals.of(key)
-        found = [best(log, key, goal) for log in logs]
+    for _, goal, own_keys in _measures(logs, keys, goals)[:1]:
+        found = [best(log, key, goal) for log, key in zip(logs, own_keys, strict=True)]
         scores = [(-1 if goal == "max" else 1) * f.value if f else math.inf for f in found]
         order.sort(key=scores.__getitem__)
     return order
@@ -43,22 +48,19 @@ def ranked(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[int]:
 
 def table(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[Column]:
     """The best value that ranks and where it was, the settings that differ, and other keys'."""
-    ranking, columns = ranking_keys(logs, keys, goals), []
-    for key in ranking[: max(_MAX_KEYS, len(goals.patterns))]:
-        [goal] = goals.of(key)
-        found = [best(log, key, goal) for log in logs]
-        columns.append(Column(f"{goal} {key}", goal, [_value(f and f.value) for f in found]))
-        if key != ranking[0]:
+    columns: list[Column] = []
+    for name, goal, own_keys in _measures(logs, keys, goals)[: max(_MAX_KEYS, len(goals.patterns))]:
+        found = [(log, key, best(log, key, goal)) for log, key in zip(logs, own_keys, strict=True)]
+        columns.append(Column(f"{goal} {name}", goal, [_value(f and f.value) for _, _, f in found]))
+        if len(columns) > 1:
             continue
-        places = [log.position(key, f.row) if f else {} for log, f in zip(logs, found, strict=True)]
+        places = [log.position(key, f.row) if f else {} for log, key, f in found]
         counters = ["epoch"] if x_axis(logs, None) == "epoch" else ["epoch", "iteration"]
-        for name in (name for name in counters if any(name in place for place in places)):
-            cells = [
-                Cell(coordinate_text(p[name]), p[name]) if name in p else Cell() for p in places
-            ]
-            columns.append(Column(name if len(columns) > 1 else f"at {name}", "at", cells))
-        last = [_value(log.keys[key][1][-1] if key in log.keys else None) for log in logs]
-        columns += [*_differing_settings(logs), Column(f"last {key}", "last", last)]
+        for at in (at for at in counters if any(at in place for place in places)):
+            cells = [Cell(coordinate_text(p[at]), p[at]) if at in p else Cell() for p in places]
+            columns.append(Column(at if len(columns) > 1 else f"at {at}", "at", cells))
+        last = [_value(log.keys[key][1][-1] if key in log.keys else None) for log, key, _ in found]
+        columns += [*_differing_settings(logs), Column(f"last {name}", "last", last)]
     return columns or list(_differing_settings(logs))
 
 
@@ -78,6 +80,22 @@ def natural_order(name: str) -> list[Any]:
     """A key that sorts `seed2` before `seed10`."""
     parts = re.split(r"([0-9]{1,30}(?:\.[0-9]+)?)", name)
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _measures(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[_Measure]:
+    """The ranking keys. `val/loss` and `eval_loss` are one, unless the user has named either."""
+
+    def meaning(key: str) -> object:
+        return usual_name(key), goals.given_as(key), *goals.of(key)
+
+    return [
+        _Measure(
+            usual_name(first) if others else first,
+            goals.of(first)[0],
+            [next((key for key in others if key in log.keys), first) for log in logs],
+        )
+        for first, *others in synonyms(logs, ranking_keys(logs, keys, goals), meaning)
+    ]
 
 
 def _value(value: float | None) -> Cell:

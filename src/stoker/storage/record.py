@@ -45,8 +45,9 @@ class RunRecord:
     reported_at: dict[str, Schedule] = field(default_factory=dict)
     """When handlers reported each key. The row that holds it may be of a later iteration."""
     epoch_ends: Schedule = field(default_factory=list)
-    on_status: Callable[[], object] | None = None
+    on_change: Callable[[], object] | None = None
     _status: RunStatus = "running"
+    _has_new_stretch: bool = False  # One that `run.json` does not let its readers foresee.
 
     @property
     def status(self) -> RunStatus:
@@ -55,8 +56,8 @@ class RunRecord:
     @status.setter
     def status(self, status: RunStatus) -> None:
         self._status = status
-        if self.on_status is not None:
-            self.on_status()
+        if self.on_change is not None:
+            self.on_change()
 
     @property
     def is_restored(self) -> bool:
@@ -82,15 +83,22 @@ class RunRecord:
         self.starts = [*self.starts, start]
 
     def note_report(self, key: str, iteration: int) -> None:
-        _extend(self.reported_at.setdefault(key, []), iteration)
+        self._has_new_stretch |= _extend(self.reported_at.setdefault(key, []), iteration)
 
     def note_epoch_end(self, iteration: int) -> None:
-        _extend(self.epoch_ends, iteration)
+        self._has_new_stretch |= _extend(self.epoch_ends, iteration)
+
+    def note_row(self, row: Mapping[str, Any], iteration: int) -> None:
+        """Write `run.json` ahead of its time, if readers need it to place a value of this row."""
+        if self._has_new_stretch and self.reported_at and self.on_change is not None:
+            schedules = (each for key, each in self.reported_at.items() if key in row)
+            if any(latest_in(each, iteration, goes_on=False) < iteration for each in schedules):
+                self._has_new_stretch = False
+                self.on_change()
 
     def state_dict(self) -> dict[str, Any]:
         state = {"id": self.id, "config": self.config, "parent": self.parent, "starts": self.starts}
-        reported_at = {key: list(each) for key, each in self.reported_at.copy().items()}
-        return state | {"reported_at": reported_at, "epoch_ends": list(self.epoch_ends)}
+        return state | self.schedules()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Become the saved run. A config that the script gives replaces the saved one."""
@@ -98,8 +106,12 @@ class RunRecord:
         self.config = saved["config"] if self.config is None else self.config
         self.load_schedules(saved)
 
+    def schedules(self) -> dict[str, Any]:
+        """What goes with the log's rows: to a branch, and when the last row is taken back."""
+        reported_at = {key: list(each) for key, each in self.reported_at.copy().items()}
+        return {"reported_at": reported_at, "epoch_ends": list(self.epoch_ends)}
+
     def load_schedules(self, saved: Mapping[str, Any]) -> None:
-        """What a branch takes over, with its parent's rows."""
         self.reported_at = {key: list(each) for key, each in saved.get("reported_at", {}).items()}
         self.epoch_ends = list(saved.get("epoch_ends", []))
 
@@ -134,10 +146,15 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     """None unless the folder has a whole record that Stoker wrote."""
     try:
         record = json.loads(disk.read(folder / RECORD))
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
-    keys = {"format", "id", "config", "parent", "status", "starts"}
-    return record if isinstance(record, dict) and record.keys() >= keys else None
+    match record:
+        case {"format": _, "id": _, "config": _, "parent": _, "status": _, "starts": list(starts)}:
+            reported_at = record.get("reported_at", {})
+            if all(isinstance(each, dict) for each in (*starts, reported_at)):
+                schedules = record.get("epoch_ends", []), *reported_at.values()
+                return dict(record) if all(map(_is_schedule, schedules)) else None
+    return None
 
 
 def write_record(folder: RunFolder, record: RunRecord) -> None:
@@ -169,7 +186,7 @@ def recording(folder: RunFolder, record: RunRecord) -> Iterator[None]:
                 with suppress(OSError, RuntimeError):  # The next save, or the run's end, raises it.
                     folder.mirror.push()
 
-    record.on_status = write  # So that a sink that is being closed can read how the run ended.
+    record.on_change = write  # So that a sink that is being closed can read how the run ended.
     record.status = "running"
     # A thread, so that no iteration has to look at a clock.
     thread = threading.Thread(target=show_life, name="stoker-record", daemon=True)
@@ -177,24 +194,35 @@ def recording(folder: RunFolder, record: RunRecord) -> Iterator[None]:
     try:
         yield
     except Exception:
-        record.on_status, record.status = None, "failed"
+        record.on_change, record.status = None, "failed"
         raise
     finally:
         has_ended.set()
         thread.join()
-        record.on_status = None
+        record.on_change = None
         record.status = "suspended" if record.status == "running" else record.status
         write_record(folder, record)
 
 
-def _extend(schedule: Schedule, iteration: int) -> None:
-    """A stretch is replaced, never changed, so a copy of the list is safe from it."""
-    first, step, count = schedule[-1] if schedule else (0, 0, 0)
+def _extend(schedule: Schedule, iteration: int) -> bool:
+    """Returns whether it has begun a stretch, or given one its step.
+
+    A stretch is replaced, never changed, so a copy of the list is safe from it.
+    """
+    first, step, count = schedule[-1] if schedule else (-1, 0, 0)
     gap = int(iteration) - first - step * (count - 1)
     if gap > 0 and (count == 1 or gap == step):
         schedule[-1] = [first, gap, count + 1]
-    elif gap > 0 and len(schedule) < _MAX_STRETCHES:
+        return count == 1
+    if is_new := gap > 0 and len(schedule) < _MAX_STRETCHES:
         schedule.append([int(iteration), 0, 1])
+    return is_new
+
+
+def _is_schedule(found: object) -> bool:
+    return isinstance(found, list) and all(
+        isinstance(each, list) and list(map(type, each)) == [int] * 3 for each in found
+    )
 
 
 def _is_users_own(path: Path) -> bool:

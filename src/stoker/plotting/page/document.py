@@ -43,7 +43,7 @@ def render_page(
 
     def series(curve: Curve) -> dict[str, Any]:
         names = {name: getattr(curve, name) for name in ("key", "label", "run", "colour", "dash")}
-        best = goals.best_text(logs[curve.run], curve.key, x)
+        best = ", ".join(goals.best_texts(logs[curve.run], curve.key, x))
         return names | {"last": value_text(curve.y[-1]), "best": best} | points(curve, limit)
 
     def panel(name: str) -> dict[str, Any]:
