@@ -108,6 +108,13 @@ def test_other_libraries_runs_are_ranked_by_their_own_name_for_the_key(flags, ca
     assert listed(capsys, "runs", "--minimize", "val/loss")[0]["path"] == "runs/own"
 
 
+def test_the_panels_of_the_keys_in_the_table_come_first():
+    for name in "ab":
+        write_log(Path(name), [{"lr": 1, "accuracy": 1, "loss": 1, "score": 1}])
+    panels = page_data(report(Path("r.html"), ".", "--maximize", "score"))["panels"]
+    assert column(panels, "name") == ["score", "loss", "accuracy", "lr"]
+
+
 def test_two_spellings_in_one_run_are_two_keys(capsys):
     write_log(Path("a"), [{"val/loss": 2, "dev/loss": 3}])
     write_log(Path("b"), [{"dev/loss": 1}])

@@ -8,9 +8,9 @@ import psutil
 import pytest
 from parts import column, echo
 from sink_parts import page_data
-from sweep_parts import train, write_foreign_runs, write_log
+from sweep_parts import train, validated, write_foreign_runs, write_log
 
-from stoker import Events, read_log
+from stoker import Events, read_log, sinks
 from stoker.cli.report import Report
 from stoker.extensions import LogReport
 from stoker.log.follower import LogFollower
@@ -97,6 +97,17 @@ def test_it_waits_for_runs_and_keys_and_outlasts_a_damaged_log(watch, capsys):
     assert curves() == {"loss": [2], "val/loss": [3]}
     missing, damaged = capsys.readouterr().err.splitlines()
     assert "runs does not exist" in missing and "cannot be read" in damaged
+
+
+def test_a_picture_that_comes_before_its_row_gets_its_moment_with_the_row(watch):
+    validated("run", to=sinks.HTML()).run(range(47), max_epochs=2)
+    rows = Path("run/log").read_text()
+    Path("run/log").write_text(json.dumps(json.loads(rows)[:4]))
+    update = watch("run")
+    Path("run/log").write_text(rows)
+    update()
+    [slide] = page_data(Path("page.html"))["slides"]
+    assert column(slide["frames"], "at") == ["epoch 1, iteration 47", "epoch 2, iteration 94"]
 
 
 @pytest.mark.parametrize("is_at_url", [False, True])

@@ -97,9 +97,8 @@ class Report:
     def _draw(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]], is_live: bool) -> None:
         logs = [run.log for run in runs]
         if self._format in document.FORMATS:
-            state = [log.name for log in logs], _signatures(media_logs)
-            if state != self._slides[0]:
-                self._slides = state, list(slides(logs, media_logs, self._keys))
+            if (state := _signatures(media_logs)) != self._slides[0]:
+                self._slides = state, list(slides(media_logs, self._keys))
             title = self._default_title(logs) if self._title is None else self._title
             content = document.render_page(
                 logs, self._slides[1], title, self._x, self._keys, self._goals, is_live

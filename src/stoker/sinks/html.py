@@ -83,7 +83,7 @@ class HTML(ChartSink):
     def _render(self) -> bytes:
         title = self._folder.root.name if self._title is None else self._title
         self._columns.record, logs = self._record(), [self._columns]
-        media = list(slides(logs, [[self._media_log]], self._keys))
+        media = list(slides([[self._media_log]], self._keys))
         return render_page(logs, media, title, self._x, self._keys, self._goals, is_live=True)
 
     def _record(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stoker.plotting.columns import Columns, x_axis
 from stoker.plotting.curves import Curve, limits, panels
 from stoker.plotting.goals import Goals, quantity, value_text
 from stoker.plotting.page.points import points, points_per_curve
+from stoker.plotting.page.slides import labelled
 from stoker.plotting.progress import progress_text
 from stoker.plotting.sweep import flattened, ranked, ranking_keys, setting_text, table
 from stoker.reporting.keys import Keys
@@ -50,9 +51,8 @@ def render_page(
         ends = limits(grouped[name], goals.of(grouped[name][0].key))
         return {"name": name, "limits": ends, "curves": list(map(series, grouped[name]))}
 
-    order = list(grouped)
-    if len(logs) > 1:  # The panel of the key that ranks comes first.
-        order.sort(key=lambda name: name not in map(quantity, ranking[:1]))
+    leading = map(quantity, ranking if len(logs) > 1 else ())  # As in the table.
+    order = [name for name in dict.fromkeys([*leading, *grouped]) if name in grouped]
     data = {
         "title": printable(title),
         "written": str(time.time()),  # Also its version, which the script compares as text.
@@ -62,7 +62,7 @@ def render_page(
         "order": ranked(logs, keys, goals),
         "columns": [column._asdict() for column in table(logs, keys, goals)],
         "panels": list(map(panel, order)),
-        "slides": slides,
+        "slides": [labelled(slide, logs) for slide in slides],
     }
     page = Template(_asset("page.html")).substitute(
         title=html.escape(printable(title)),

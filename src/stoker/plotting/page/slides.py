@@ -22,9 +22,7 @@ _LONGEST_SIDE, _SHORTEST_SIDE = 1024, 32
 _FRAMES_BEFORE_SHRINKING = 5
 
 
-def slides(
-    logs: Sequence[Columns], media_logs: Sequence[Sequence[MediaLog]], keys: Keys
-) -> Iterator[dict[str, Any]]:
+def slides(media_logs: Sequence[Sequence[MediaLog]], keys: Keys) -> Iterator[dict[str, Any]]:
     """For each key, evenly spaced frames that include its last. All share one size limit."""
     found: dict[tuple[str, str, int], tuple[MediaLog, list[Entry]]] = {}
     for run, of_run in enumerate(media_logs):
@@ -41,21 +39,28 @@ def slides(
     budget, chosen = _MAX_BYTES, {}
     order = sorted(found, key=lambda name: (name[1] == "Image", found[name][1][-1].end))
     for index, name in enumerate(order):
-        frames = _frames(logs[name[2]], *found[name], budget // (len(order) - index))
+        frames = _frames(*found[name], budget // (len(order) - index))
         budget -= sum(len(frame["content"]) for frame in frames)
         chosen[name] = frames
     key_order = list(dict.fromkeys(key for key, _, _ in found))
     for key, kind, run in sorted(found, key=lambda name: key_order.index(name[0])):
         if frames := chosen[key, kind, run]:
-            label = key if len(logs) == 1 else f"{logs[run].name}: {key}"
             total = len(found[key, kind, run][1])
-            names = {"label": label, "key": key, "run": run, "kind": kind}
-            yield names | {"total": total, "frames": frames}
+            yield {"key": key, "run": run, "kind": kind, "total": total, "frames": frames}
 
 
-def _frames(
-    log: Columns, media_log: MediaLog, entries: list[Entry], budget: int
-) -> list[dict[str, Any]]:
+def labelled(slide: dict[str, Any], logs: Sequence[Columns]) -> dict[str, Any]:
+    """Apart from `slides`, since a picture is on the disk before the row that tells its moment."""
+    key, log, frames = slide["key"], logs[slide["run"]], []
+    for frame in slide["frames"]:
+        row, metadata = frame["metadata"]["row"], frame["metadata"]
+        is_logged = log.value("iteration", row) == metadata.get("iteration")
+        at = position_text(log.position(key, row) if is_logged else metadata)
+        frames.append({"row": row, "at": at or f"row {row + 1}", "content": frame["content"]})
+    return slide | {"label": key if len(logs) == 1 else f"{log.name}: {key}", "frames": frames}
+
+
+def _frames(media_log: MediaLog, entries: list[Entry], budget: int) -> list[dict[str, Any]]:
     max_bytes = budget // min(len(entries), _FRAMES_BEFORE_SHRINKING)
     spaced = np.linspace(len(entries) - 1, 0, min(len(entries), _MAX_FRAMES)).round().astype(int)
     frames: dict[int, dict[str, Any]] = {}
@@ -68,11 +73,7 @@ def _frames(
             continue
         if (budget := budget - len(content)) < 0 and frames:
             break
-        row = metadata["row"]
-        is_logged = log.value("iteration", row) == metadata.get("iteration")
-        at = position_text(log.position(metadata["key"], row) if is_logged else metadata)
-        at = at or f"row {row + 1}"
-        frames[index] = {"row": row, "at": at, "content": content}
+        frames[index] = {"metadata": metadata, "content": content}
     return [frames[index] for index in sorted(frames)]
 
 

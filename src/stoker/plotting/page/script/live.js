@@ -6,6 +6,7 @@ import { page, statusOf } from "./view.js";
 const PAUSE = 1000;
 const PATIENCE = 30_000;
 const UNITS = [[86400, "d"], [3600, "h"], [60, "min"]];
+const BY_URGENCY = ["failed", "silent", "running", "suspended", "finished", "stopped"];
 let isReachable = true;
 
 function ageText(seconds) {
@@ -21,7 +22,7 @@ export function showFreshness() {
     return runs.length > 1 ? `${count} ${status}` : status;
   });
   setText(byId("status"), counts.join(", "));
-  byId("status").dataset.status = statuses.includes("running") ? "running" : statuses[0];
+  byId("status").dataset.status = BY_URGENCY.find((status) => statuses.includes(status)) ?? "";
   const age = ageText(Date.now() / 1000 - written);
   const lost = isReachable ? "" : ". Its file cannot be reached now.";
   setText(byId("age"), isLive ? `updated ${age}${lost}` : `written ${age}`);
