@@ -342,6 +342,7 @@ def test_a_run_with_a_damaged_record_is_shown_without_it(damage, runs, capsys):
     path.write_text(json.dumps(json.loads(path.read_text()) | damage))
     assert column(listed(capsys, "runs"), "status") == ["unknown", "finished", "unknown"]
     assert len(page_data(report(Path("r.html"), "runs"))["runs"]) == 3
+    assert capsys.readouterr().err.startswith(f"stoker: {path} is damaged")
 
 
 def test_the_record_of_irregular_reports_stays_small():

@@ -152,7 +152,7 @@ def test_of_200_runs_the_first_ten_stand_out_and_each_can_be_reached(tmp_path, o
     page.mouse.wheel(0, 10_000)
     run_button(page, "run0").click()
     assert ranking(page, "#")[-1] == "200"
-    assert [row[:2] for row in table(panel)] == [["run0: loss", "300"]]
+    assert [row[:2] for row in table(panel)] == [["run0: loss", "300.0"]]
 
 
 @pytest.mark.parametrize(

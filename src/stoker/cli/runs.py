@@ -32,6 +32,10 @@ class LoadedRun:
         self._record: disk.Signature | None = None
         self.changes = 0  # It grows whenever the run's rows or its record change.
 
+    @property
+    def has_unreadable_record(self) -> bool:
+        return self._record is not None and not self.log.record
+
     def read(self) -> None:
         status = disk.status(self.folder.path / RECORD)
         if (signature := status and disk.signature(status)) != self._record:
@@ -88,6 +92,9 @@ class Runs(ExitStack):
                     problems.append((top, error))
                     if not (run.log.length or (run.log.record and place.path.is_dir())):
                         continue
+                if run.has_unreadable_record:
+                    record = run.folder.child(RECORD).shown
+                    self.warn_once(f"{record} is damaged, or not Stoker's, and is left out.")
                 self._loaded[place.path] = run
                 runs.setdefault(_absolute(run.file or place), run)
         if not runs and not waits:

@@ -128,7 +128,7 @@ def value_text(value: float) -> str:
     >>> [value_text(value) for value in (0.25, 1200.0, 1234567.89)]
     ['0.2500', '1200', '1234567.89']
     """
-    return f"{value:.2f}".removesuffix(".00") if 100 <= abs(value) < 1e12 else number_text(value)
+    return f"{value:.2f}".removesuffix(".00") if 1e3 <= abs(value) < 1e12 else number_text(value)
 
 
 def coordinate_text(at: float) -> str:
