@@ -56,6 +56,10 @@ class RunRecord:
     @status.setter
     def status(self, status: RunStatus) -> None:
         self._status = status
+        self._write()
+
+    def _write(self) -> None:
+        self._has_new_stretch = False
         if self.on_change is not None:
             self.on_change()
 
@@ -90,11 +94,10 @@ class RunRecord:
 
     def note_row(self, row: Mapping[str, Any], iteration: int) -> None:
         """Write `run.json` ahead of its time, if readers need it to place a value of this row."""
-        if self._has_new_stretch and self.reported_at and self.on_change is not None:
+        if self._has_new_stretch and self.reported_at:
             schedules = (each for key, each in self.reported_at.items() if key in row)
             if any(latest_in(each, iteration, goes_on=False) < iteration for each in schedules):
-                self._has_new_stretch = False
-                self.on_change()
+                self._write()
 
     def state_dict(self) -> dict[str, Any]:
         state = {"id": self.id, "config": self.config, "parent": self.parent, "starts": self.starts}
@@ -114,6 +117,7 @@ class RunRecord:
     def load_schedules(self, saved: Mapping[str, Any]) -> None:
         self.reported_at = {key: list(each) for key, each in saved.get("reported_at", {}).items()}
         self.epoch_ends = list(saved.get("epoch_ends", []))
+        self._write()
 
 
 def latest_in(schedule: Schedule, iteration: float, goes_on: bool) -> float:
