@@ -90,7 +90,7 @@ def page(folder, rounds):
     def contender(count, out):
         return lambda: command(["report", str(folder / f"{count}"), "-o", f"{folder}/{count}.html"])
 
-    times = race({"few": (contender, 20), "many": (contender, 200)}, max(rounds // 3, 1))
+    times = race({"few": (contender, 20), "many": (contender, 200)}, rounds)
     print(f"\nA page of runs with {ROWS:,} rows of {len(KEYS)} keys each")
     print(
         f"  200 runs take {10 * ratio(times['many'], times['few']):.1f} times the time of 20: "
@@ -112,21 +112,35 @@ def clicks(path, rounds):
         "sort": "th.setting button >> nth=0",
         "log scale": "text=Log scale >> nth=0",
     }
-    times = {name: [] for name in targets}
+    times, work = ({name: [] for name in targets} for _ in range(2))
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update"]
         chromium = playwright.chromium.launch(executable_path=browser, args=flags)
         tab = chromium.new_page(offline=True, viewport={"width": 1440, "height": 900})
         tab.goto(path.as_uri())
+        session = tab.context.new_cdp_session(tab)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def worked():
+            """The CPU time of the page's thread, which other work on the machine hardly changes."""
+            metrics = session.send("Performance.getMetrics")["metrics"]
+            return next(1e3 * each["value"] for each in metrics if each["name"] == "TaskDuration")
+
         for _ in range(rounds):
             for name, selector in targets.items():
                 tab.hover(selector)
                 tab.wait_for_timeout(300)
                 tab.evaluate(TIME_A_CLICK)
-                tab.click(selector)
+                before = worked()
+                tab.mouse.down()
+                tab.mouse.up()
                 times[name].append(tab.evaluate("window.answered"))
+                work[name].append(worked() - before)
     for name, each in times.items():
-        print(f"  a click for {name:15}{statistics.median(each):5.0f} ms, at most {max(each):.0f}")
+        print(
+            f"  a click for {name:15}{statistics.median(each):5.0f} ms, at most {max(each):.0f}; "
+            f"{statistics.median(work[name]):.0f} ms of the page's CPU time"
+        )
 
 
 def watch(folder):
@@ -153,12 +167,13 @@ def watch(folder):
 
 
 def run(rounds):
-    start_up(rounds)
+    few = max(rounds // 3, 1)
+    start_up(few)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with contextlib.redirect_stderr(io.StringIO()):
             for count in (20, 200):
                 write_sweep(folder / f"{count}", count)
-        page(folder, rounds)
+        page(folder, few)
         clicks(folder / "200.html", rounds)
         watch(folder)

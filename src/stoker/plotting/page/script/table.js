@@ -3,6 +3,8 @@
 import { add, byId, counted, keep, setSwatch, setText } from "./dom.js";
 import { change, mark, page, statusOf, toggled, view } from "./view.js";
 
+const SHARE = 0.42; // Of the window's height, which the table takes at most.
+const MARGIN = 4; // Rows above and below those.
 const collator = new Intl.Collator("en", { numeric: true });
 const idOf = ({ kind, name }) => `${kind} ${name}`;
 
@@ -146,9 +148,10 @@ export function showTable(isWhole = false) {
   keep(table.createTHead().rows[0] ?? table.tHead.insertRow(), columns, idOf, makeHead);
   const body = table.tBodies[0] ?? table.createTBody();
   const height = Number.parseFloat(getComputedStyle(table).getPropertyValue("--row"));
-  const count = isWhole ? Infinity : Math.ceil(innerHeight / height);
+  const count = isWhole ? Infinity : Math.ceil((SHARE * innerHeight) / height) + 2 * MARGIN;
   const spare = Math.max(page.listed.length - count, 0);
-  const first = Math.max(Math.min(Math.floor(byId("ranking").scrollTop / height) - 8, spare), 0);
+  const above = Math.floor(byId("ranking").scrollTop / height) - MARGIN;
+  const first = Math.max(Math.min(above, spare), 0);
   body.style.padding = `${first * height}px 0 ${(spare - first) * height}px`;
   keep(
     body,
