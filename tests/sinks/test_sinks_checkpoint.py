@@ -105,7 +105,7 @@ def test_show_follows_a_run_and_its_checkpoints(tmp_path, capsys):
     before = files_in(tmp_path)
     text = shown(tmp_path, capsys)
     assert "damaged: " in text
-    assert "would go on from iteration 10" in text
+    assert text.splitlines()[1] == "It has finished. A restart would go on from iteration 10."
     assert files_in(tmp_path) == before
 
 

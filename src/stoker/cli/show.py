@@ -13,7 +13,7 @@ from stoker.cli.tables import aligned, wrapped
 from stoker.log.formatting import POSITION_KEYS
 from stoker.log.rows import encode
 from stoker.messages import describe, printable
-from stoker.plotting.columns import is_wanted, x_axis
+from stoker.plotting.columns import Columns, is_wanted, x_axis
 from stoker.plotting.goals import Goals, best, quantity, value_text
 from stoker.plotting.progress import duration_text, progress_text
 from stoker.plotting.sweep import ranked, ranking_keys, table
@@ -24,10 +24,10 @@ from stoker.storage.opening import Opened, opened
 from stoker.storage.record import SILENT_SECONDS, silent_at, status_of
 
 _MAX_LISTED, _MAX_BYTES_CHECKED = 10, 1 << 28
-_FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it stopped early."}
+_ENDINGS = {"completed": "finished", "stopped": "stopped"}  # By a checkpoint's status.
 _STATUSES = {
-    "finished": _FINISHED["completed"],
-    "stopped": _FINISHED["stopped"],
+    "finished": "It has finished.",
+    "stopped": "It has finished: it stopped early.",
     "running": "It is running.",
     "suspended": "It is suspended.",
     "failed": "It has failed.",
@@ -96,21 +96,33 @@ def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]
 
 
 def _one(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
-    log, status = run.log, status_of(run.log.record)
+    log = run.log
     heading = f"{run.place.shown}: no log"
     if run.file is not None:
         age = _age(run.file.path.stat().st_mtime)
         heading = f"{run.file.shown}: {progress_text(log)}, written {age}"
-    iterations = log.keys.get("iteration")
-    outlook, saved = _checkpoints(run.folder, iterations[1][-1] if iterations else 0)
-    said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
-    sentences = [said] if status in ("finished", "stopped") else [said, outlook]
+    newest, saved = _checkpoints(run.folder)
     values = _values(run, x, keys, goals)
     return [
-        [printable(heading), *filter(None, [" ".join(sentences).strip()])],
+        [printable(heading), *filter(None, [_status_text(log, newest)])],
         aligned([["key", "last", "best"], *values] if values else []),
         aligned([["checkpoint", "epoch", "iteration", "size", "saved"], *saved] if saved else []),
     ]
+
+
+def _status_text(log: Columns, newest: Manifest | None) -> str:
+    """By the record, or else by the `newest` whole checkpoint, which also says where it goes on."""
+    status, outlook = status_of(log.record), ""
+    if newest is not None:
+        # A finished run may have been extended since.
+        is_last = not log.value("iteration", log.length - 1) > newest["iteration"]
+        if is_last and newest["status"] in _ENDINGS:
+            status = _ENDINGS[newest["status"]] if status == "unknown" else status
+        else:
+            outlook = "" if status in _ENDINGS.values() else " It has not finished."
+            outlook += f" A restart would go on from iteration {newest['iteration']}."
+    said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
+    return (said + outlook).strip()
 
 
 def _values(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
@@ -128,10 +140,10 @@ def _values(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]
     return numbers + [line for line in texts if line[0] in keys]
 
 
-def _checkpoints(run: Opened, logged_iteration: float) -> tuple[str, list[list[str]]]:
-    """A sentence on whether the run has finished, and table lines for its newest checkpoints."""
+def _checkpoints(run: Opened) -> tuple[Manifest | None, list[list[str]]]:
+    """The manifest of the newest whole checkpoint, and table lines for the newest ones."""
     store = run.child(FOLDER).as_checkpoints()
-    lines, status, stored = [], "", store.stored()
+    lines, newest, stored = [], None, store.stored()
     for each in stored[:_MAX_LISTED]:
         name, iteration = f"{FOLDER}/{each.name}", each.iteration
         try:
@@ -145,14 +157,10 @@ def _checkpoints(run: Opened, logged_iteration: float) -> tuple[str, list[list[s
                 lines.append([name, "", str(iteration), "", problem])
             continue
         lines.append([name, str(manifest["epoch"]), str(iteration), _size_text(size), age])
-        if not status:
-            is_last = logged_iteration <= iteration  # A finished run may have been extended since.
-            status = (is_last and _FINISHED.get(manifest["status"])) or (
-                f"It has not finished. A restart would go on from iteration {iteration}."
-            )
+        newest = newest or manifest
     if len(stored) > _MAX_LISTED:
         lines.append([f"and {len(stored) - _MAX_LISTED} older ones", "", "", "", ""])
-    return status, lines
+    return newest, lines
 
 
 def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[Manifest, int]:
