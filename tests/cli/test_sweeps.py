@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from disk_faults import in_child
+from jobs import Killed, kill
 from parts import column, echo
 from sink_parts import ODD_KEYS, job, page_data
 from sweep_parts import listed, report, shown, train, validated, write_foreign_runs, write_log
@@ -370,6 +371,28 @@ def test_runs_below_a_url_are_found_and_ranked(url, capsys):
     assert column(found, "path") == [f"{url}/b/0", f"{url}/a/0"]
     assert [run["last"]["loss"] for run in found] == [1, 2]
     assert column(page_data(report(Path("r.html"), url))["runs"], "name") == ["a/0", "b/0"]
+
+
+def test_a_resumed_run_and_a_branch_at_a_url_look_like_the_unbroken_run(url, capsys):
+    def run(name, killed_at=10**6, **options):
+        trainer = validated(f"{url}/{name}", to=sinks.HTML())
+        trainer.extend(Checkpoint({}, **options))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=killed_at), kill)
+        with suppress(Killed):
+            trainer.run(range(47), max_epochs=4)
+
+    run("resumed", killed_at=120)
+    run("branch", start_from=f"{url}/resumed")
+    run("resumed")
+    run("unbroken")
+    found = listed(capsys, url)
+    assert column(found, "status") == ["finished"] * 3
+    best = {"value": 1, "epoch": 3, "iteration": 141}
+    assert [each["best"]["val/loss"] for each in found] == [best] * 3
+    page = page_data(report(Path("r.html"), url, "--keys", "val/*"))
+    assert column(page["panels"][0]["curves"], "x") == [[47, 94, 141, 188]] * 3
+    branch, resumed, unbroken = column(page["slides"], "frames")
+    assert resumed == unbroken and branch == unbroken[1:]  # Earlier ones stay with its parent.
 
 
 IMPORTED = """
