@@ -13,7 +13,7 @@ from stoker.cli.tables import aligned, wrapped
 from stoker.log.formatting import POSITION_KEYS
 from stoker.log.rows import encode
 from stoker.messages import describe, printable
-from stoker.plotting.columns import is_wanted, x_axis
+from stoker.plotting.columns import Columns, is_wanted, x_axis
 from stoker.plotting.goals import Goals, best, quantity, value_text
 from stoker.plotting.progress import duration_text, progress_text
 from stoker.plotting.sweep import ranked, ranking_keys, table
@@ -24,10 +24,10 @@ from stoker.storage.opening import Opened, opened
 from stoker.storage.record import SILENT_SECONDS, silent_at, status_of
 
 _MAX_LISTED, _MAX_BYTES_CHECKED = 10, 1 << 28
-_FINISHED = {"completed": "It has finished.", "stopped": "It has finished: it stopped early."}
+_ENDINGS = {"completed": "finished", "stopped": "stopped"}  # By a checkpoint's status.
 _STATUSES = {
-    "finished": _FINISHED["completed"],
-    "stopped": _FINISHED["stopped"],
+    "finished": "It has finished.",
+    "stopped": "It has finished: it stopped early.",
     "running": "It is running.",
     "suspended": "It is suspended.",
     "failed": "It has failed.",
@@ -40,6 +40,7 @@ def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json:
         with Runs(paths) as source:
             runs = source.read()
             check_keys(keys, goals, (key for run in runs for key in (*run.log.keys, *run.texts)))
+            x = x_axis([run.log for run in runs], x)
             runs = [runs[index] for index in ranked([run.log for run in runs], keys, goals)]
             if as_json:
                 objects = (encode(_summary(run, keys, goals)).decode() for run in runs)
@@ -51,7 +52,7 @@ def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json:
                 raise
             run = LoadedRun(place)
             run.folder = place
-            parts = _one(run, x, keys, goals)
+            parts = _one(run, "", keys, goals)
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
@@ -89,44 +90,60 @@ def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]
         is_given = column.kind != "last" and column.name.partition(" ")[2] in given
         is_needed = is_given or column.kind in ("at", "setting")
         (needed if is_needed or column is columns[0] else optional).append(cells)
-    tables = wrapped(needed + optional, len(needed), max(shutil.get_terminal_size().columns, 40))
+    tables = wrapped(needed + optional, len(needed), _terminal_width())
     advice = "Rank by another key" if is_ranked else "Rank them"
     return [*tables, [] if goals.patterns else [f"{advice} with --minimize or --maximize."]]
 
 
-def _one(run: LoadedRun, x: str | None, keys: Keys, goals: Goals) -> list[list[str]]:
-    log, status = run.log, status_of(run.log.record)
+def _one(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
+    log = run.log
     heading = f"{run.place.shown}: no log"
     if run.file is not None:
         age = _age(run.file.path.stat().st_mtime)
         heading = f"{run.file.shown}: {progress_text(log)}, written {age}"
-    iterations = log.keys.get("iteration")
-    outlook, saved = _checkpoints(run.folder, iterations[1][-1] if iterations else 0)
-    said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
-    sentences = [said] if status in ("finished", "stopped") else [said, outlook]
-    values = _values(run, x_axis([log], x), keys, goals)
+    newest, saved = _checkpoints(run.folder)
+    values = _values(run, x, keys, goals)
     return [
-        [printable(heading), *filter(None, [" ".join(sentences).strip()])],
+        [printable(heading), *filter(None, [_status_text(log, newest)])],
         aligned([["key", "last", "best"], *values] if values else []),
         aligned([["checkpoint", "epoch", "iteration", "size", "saved"], *saved] if saved else []),
     ]
 
 
+def _status_text(log: Columns, newest: Manifest | None) -> str:
+    """By the record, or else by the `newest` whole checkpoint, which also says where it goes on."""
+    status, outlook = status_of(log.record), ""
+    if newest is not None:
+        # A finished run may have been extended since.
+        is_last = not log.value("iteration", log.length - 1) > newest["iteration"]
+        if is_last and newest["status"] in _ENDINGS:
+            status = _ENDINGS[newest["status"]] if status == "unknown" else status
+        else:
+            outlook = "" if status in _ENDINGS.values() else " It has not finished."
+            outlook += f" A restart would go on from iteration {newest['iteration']}."
+    said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
+    return (said + outlook).strip()
+
+
 def _values(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
     shown = [key for key in run.log.keys if key != x and is_wanted(key, keys)]
     panels = {name: index for index, name in enumerate(dict.fromkeys(map(quantity, shown)))}
-    numbers = [
-        [key, value_text(run.log.keys[key][1][-1]), goals.best_text(run.log, key, x)]
-        for key in sorted(shown, key=lambda key: panels[quantity(key)])
-    ]
+    shown.sort(key=lambda key: panels[quantity(key)])
+    starts = [[key, value_text(run.log.keys[key][1][-1])] for key in shown]
+    room = _terminal_width() - max(map(len, aligned([["key", "last"], *starts]))) - 2
+    numbers = []
+    for key, last in starts:
+        bests = goals.best_texts(run.log, key, x)
+        first, *others = bests if len(joined := ", ".join(bests)) > room and bests else [joined]
+        numbers += [[key, last, first], *(["", "", text] for text in others)]
     texts = [[key, describe(text), "text, not a number"] for key, text in run.texts.items()]
     return numbers + [line for line in texts if line[0] in keys]
 
 
-def _checkpoints(run: Opened, logged_iteration: float) -> tuple[str, list[list[str]]]:
-    """A sentence on whether the run has finished, and table lines for its newest checkpoints."""
+def _checkpoints(run: Opened) -> tuple[Manifest | None, list[list[str]]]:
+    """The manifest of the newest whole checkpoint, and table lines for the newest ones."""
     store = run.child(FOLDER).as_checkpoints()
-    lines, status, stored = [], "", store.stored()
+    lines, newest, stored = [], None, store.stored()
     for each in stored[:_MAX_LISTED]:
         name, iteration = f"{FOLDER}/{each.name}", each.iteration
         try:
@@ -140,14 +157,10 @@ def _checkpoints(run: Opened, logged_iteration: float) -> tuple[str, list[list[s
                 lines.append([name, "", str(iteration), "", problem])
             continue
         lines.append([name, str(manifest["epoch"]), str(iteration), _size_text(size), age])
-        if not status:
-            is_last = logged_iteration <= iteration  # A finished run may have been extended since.
-            status = (is_last and _FINISHED.get(manifest["status"])) or (
-                f"It has not finished. A restart would go on from iteration {iteration}."
-            )
+        newest = newest or manifest
     if len(stored) > _MAX_LISTED:
         lines.append([f"and {len(stored) - _MAX_LISTED} older ones", "", "", "", ""])
-    return status, lines
+    return newest, lines
 
 
 def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[Manifest, int]:
@@ -160,6 +173,10 @@ def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[M
     for problem in store.damages(name, files).values():
         raise Damaged(problem)
     return manifest, total
+
+
+def _terminal_width() -> int:
+    return max(shutil.get_terminal_size().columns, 40)
 
 
 def _age(written: float) -> str:
