@@ -40,6 +40,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	.ci/lint-page
 
 benchmark: $(VENV)/.installed-benchmarks ipopt minio
 	$(BIN)/python -m benchmarks

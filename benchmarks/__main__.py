@@ -21,6 +21,9 @@ from benchmarks import (
     solver_speed,
     solvers,
     storage,
+    sweeps,
+    trackers,
+    training,
 )
 from benchmarks.measure import race, ratio
 
@@ -75,6 +78,10 @@ WORK = {
     "rows": rows,
     "memory": memory,
     "demo": demo,
+    "fine-tune": training.fine_tune,
+    "ema": training.ema,
+    "timing": training.timing,
+    "predict": training.prediction,
     "save": saving.large_save,
     "frozen": storage.frozen_weights,
     "save-s3": storage.large_save,
@@ -92,6 +99,8 @@ WORK = {
     "sequence-growth": sequences.growth,
     "sequence-grid": sequence_grid.run,
     "sinks": sinks.run,
+    "sweeps": sweeps.run,
+    "trackers": trackers.run,
     "solvers": solvers.run,
     "minimize": solver_speed.run,
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import s3
+from benchmarks import s3, tracker_servers
 
 pytest_plugins = ["requirements", "gpu_only"]
 
@@ -24,6 +24,7 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 s3.stay_on_loopback()
+tracker_servers.stay_on_loopback()
 
 # A lasting fault is still tried three times, but no test waits for it to pass.
 os.environ["STOKER_RETRY_SECONDS"] = "0.1"
@@ -41,7 +42,7 @@ multiprocessing.set_start_method("fork", force=True)
 os.register_at_fork(after_in_child=gc.freeze)
 
 SLOW = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-EXAMPLES_THAT_NEED_IPOPT = ("says[solvers.md]", "optimum.minimize")
+EXAMPLES_THAT_NEED_IPOPT = ("solvers.md]", "optimum.minimize")
 
 
 @pytest.fixture(scope="session")

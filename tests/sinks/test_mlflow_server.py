@@ -19,7 +19,7 @@ from tracker_parts import client_processes, eventually
 
 from benchmarks.tracker_servers import MLflowServer
 from stoker import Engine, Events, sinks
-from stoker.extensions import LogReport
+from stoker.extensions import Checkpoint, LogReport
 from stoker.media import Image, Text
 
 
@@ -124,6 +124,28 @@ def test_a_silent_server_holds_up_neither_memory_nor_the_end(mlflow_server, monk
     monkeypatch.setenv("STOKER_TRACKER_SECONDS", "300")
     trainer.run(range(201, 401), max_iters=202)
     assert curve(server, "silent", "loss") == [(i, i) for i in range(1, 203)]
+
+
+def test_a_finished_run_catches_its_tracker_up_when_it_is_started_again(
+    mlflow_server, tmp_path, monkeypatch
+):
+    def script():
+        trainer = Engine(float, out=tmp_path / "late")
+        sink = sinks.MLflow(tracking_uri=mlflow_server.uri)
+        trainer.extend(LogReport(trigger=(1, "iteration"), to=sink), Checkpoint({}))
+        return warnings_of(trainer.run, [3, 2, 1])
+
+    monkeypatch.setenv("STOKER_TRACKER_SECONDS", "300")
+    mlflow_server.kill()
+    try:
+        assert "run the script again" in script()[0]
+    finally:
+        mlflow_server.start()
+    assert not script()
+    assert curve(mlflow_server, "late", "loss") == [(1, 3), (2, 2), (3, 1)]
+    assert column(runs(mlflow_server, "late"), "status") == ["FINISHED"]
+    monkeypatch.setattr(sinks.MLflow, "open", None)  # Any call of it would be a warning.
+    assert not script()
 
 
 def test_media_that_cannot_be_stored_hold_up_no_number(mlflow_server, tmp_path, monkeypatch):

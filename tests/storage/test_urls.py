@@ -96,6 +96,13 @@ def test_a_run_goes_on_elsewhere_with_nothing_but_the_bucket(
     assert_no_file_is_spare(bucket, url)
 
 
+def test_a_download_of_one_checkpoint_names_the_folder_that_it_lacks(url, bucket, tmp_path):
+    script(url, killed_at=3)[1]()
+    bucket.get(f"{url}/checkpoints/000001-iteration-2", str(tmp_path / "one"), recursive=True)
+    with pytest.raises(RuntimeError, match=r"is missing. In a bucket its files are in \.\./shared"):
+        load_checkpoint(tmp_path / "one")
+
+
 def test_killed_at_any_request_the_rerun_is_exact(url, proxy, download, new_machine, tmp_path):
     """A kill at a request that changes nothing leaves what a kill at the next one does."""
     expected = script(tmp_path / "unbroken")[1](), results_in(tmp_path / "unbroken")

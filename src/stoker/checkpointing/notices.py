@@ -32,7 +32,8 @@ def news(engine: Engine, name: str, status: Status, goes_on: bool, then: Mapping
         changes = [f"{key} was {then[key]}, is {now[key]}" for key in now if then[key] != now[key]]
         rounding = f" Rounding may differ: {'; '.join(changes)}." if changes else ""
         if parent and engine.run_record.start == "branched":
-            return f"Branching from {parent['path']}, at {name}: {where}.{rounding}"
+            which = "" if parent["path"].endswith(name) else f", at {name}"
+            return f"Branching from {parent['path']}{which}: {where}.{rounding}"
         return f"Continuing from {shown}/{name}: {where}.{rounding}"
     if status == "stopped":
         return f"This run has already finished: it stopped early, at {where}. {afresh}"

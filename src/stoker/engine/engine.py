@@ -312,11 +312,13 @@ class Engine:
             self.files.start(start == "fresh")
             loop.reset(start == "fresh")
             goes_on = loop.hook.restore(self, data)
+            has_finished = self.run_record.status != "running"
             if self.files.mirror is not None:
                 is_own = self.files.is_claimed() or self._keeps_record()
-                has_finished = self.run_record.status != "running"
                 accept(self.files.mirror, self.ranks.coordinator, is_own, goes_on, has_finished)
             if not goes_on:
+                if has_finished:
+                    self.extensions.call_each(lambda it: it.after_loading_finished_run(self))
                 return None
             if (self.files.earlier_record or {}).get("id") == self.run_record.id:
                 self.files.earlier_record = None

@@ -127,3 +127,6 @@ class Extension:
 
     def after_resume(self, engine: "Engine") -> None:
         """Called on a resume, after STARTED's handlers, once the saved state is final."""
+
+    def after_loading_finished_run(self, engine: "Engine") -> None:
+        """Called on the rank that writes, if `run` finds nothing left to do. No event fires."""

@@ -200,6 +200,9 @@ class LogReport(Extension):
     def after_resume(self, engine: Engine) -> None:
         self._open(engine)
 
+    def after_loading_finished_run(self, engine: Engine) -> None:
+        self._sinks.catch_up(engine, self.log)
+
     def _open(self, engine: Engine) -> None:
         """Bring the file and sinks in line with the rows, which a STARTED handler may load."""
         if self._is_open:

@@ -70,6 +70,10 @@ class Sink:
     def close(self) -> None:
         """Release what `open` acquired. Called once for each `open`, however the run ends."""
 
+    def is_behind(self, run: Run) -> bool:
+        """Asked when a finished run is started again. True has it opened and closed once more."""
+        return False
+
     def state_dict(self) -> dict[str, Any]:
         """What `rows` cannot bring back, as plain data. Called whenever the log is saved."""
         return {}

@@ -104,11 +104,8 @@ class SinkManager:
     def open(self, engine: Engine, rows: list[Row], is_foreign_folder: bool) -> None:
         """If the folder held another run's log, the sinks' files there are that run's too."""
         self.close()
-        record, files = engine.run_record, engine.files
-        own = frozenset(() if is_foreign_folder else self._written)
-        name = None if engine.out is None else files.root.name
-        run = Run(record.id, name, record.config, engine.out, files, own, record)
-        self._written = sorted({*own, *self._outputs})
+        run = _run_of(engine, () if is_foreign_folder else self._written)
+        self._written = sorted({*run.own_outputs, *self._outputs})
         self._loaded_states, self._opened_at = None, time.perf_counter()
         owed, self._owed = self._owed, {}
         for each in self._sinks:
@@ -118,6 +115,17 @@ class SinkManager:
             each.attempt(each.sink.open, run, rows if each.lightweight else list(map(dict, rows)))
             for row in rows[-owed[label] :] if owed.get(label) else ():
                 self._send_timed(each, dict(row))
+
+    def catch_up(self, engine: Engine, rows: list[Row]) -> None:
+        """Give a finished run's rows to the sinks that say that they lack some."""
+        run = _run_of(engine, self._written)
+        try:
+            for each in self._sinks:
+                if each.attempt(each.sink.is_behind, run):
+                    self._open.append(each)
+                    each.attempt(each.sink.open, run, list(map(dict, rows)))
+        finally:
+            self.close()
 
     def send(self, row: Row, media: dict[str, Media]) -> None:
         if not self._open:
@@ -209,3 +217,9 @@ class SinkManager:
                 f"is slow: it has taken {each.seconds:.1f} s of the run's {total:.1f} s, and the "
                 "loop waits for it. Give LogReport a longer trigger, or report media less often.",
             )
+
+
+def _run_of(engine: Engine, own_outputs: Iterable[str]) -> Run:
+    record, files = engine.run_record, engine.files
+    name = None if engine.out is None else files.root.name
+    return Run(record.id, name, record.config, engine.out, files, frozenset(own_outputs), record)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from stoker.log.formatting import utf8
@@ -18,6 +19,7 @@ from stoker.media import Histogram, Image, Media, Text, Vector, kind_of
 from stoker.messages import printable, say, warn
 from stoker.plotting.columns import NUMBER_TYPES, as_float, is_wanted
 from stoker.reporting.keys import Keys, KeysLike
+from stoker.storage import disk
 from stoker.storage.config import without_passwords
 
 _WAIT_VARIABLE, _WAIT_SECONDS = "STOKER_TRACKER_SECONDS", "30"
@@ -65,6 +67,7 @@ class TrackerSink(Sink):
         self._feed = Feed(deque(rows), self._numbers_of)
         self._sender.feeds.append(self._feed)
         atexit.register(self.close)  # A paused run may never go on.
+        self._mark_unsent()
 
     def __call__(self, row: Row) -> None:
         if (sender := self._sender) is None:
@@ -98,14 +101,29 @@ class TrackerSink(Sink):
             return
         del _senders[self._key]
         reason = sender.finish(self._run.status)
+        if reason is not None:
+            self._mark_unsent()  # Another sink of this class may have taken the mark away.
+        elif marker := self._marker(self._run):
+            disk.remove(marker)
         self._warn_of_refusals(sender)
         if reason is not None:
             problem = (
-                f"has given up on its tracker, which may lack rows: {_short(reason)}. The log has "
-                f"them, and a resumed or longer run sends them. {_WAIT_VARIABLE} sets the wait."
+                f"has given up on its tracker, which may lack rows: {_short(reason)}. With a "
+                f"Checkpoint, run the script again to send them. {_WAIT_VARIABLE} sets the wait."
             )
             if not self._warn("behind", problem):
                 say(f"The sink {type(self).__name__} {problem}")
+
+    def is_behind(self, run: Run) -> bool:
+        return (marker := self._marker(run)) is not None and disk.exists(marker)
+
+    def _marker(self, run: Run) -> Path | None:
+        """A file that exists until the tracker has every row, and so outlasts a kill."""
+        return None if run.out is None else run.files.root / f".unsent-{type(self).__name__}"
+
+    def _mark_unsent(self) -> None:
+        if marker := self._marker(self._run):
+            disk.replace(marker, lambda file: None, sync=False)
 
     def _destination(self, run: Run) -> tuple[str | None, dict[str, Any], dict[str, str]]:
         """The remote run's name, the `Tracker`'s options, and the environment of its process."""

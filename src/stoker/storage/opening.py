@@ -91,7 +91,10 @@ def find_checkpoint(place: Opened, asker: str, check: Check) -> Found:
         try:
             return Found(store, place.path.name, check(store, place.path.name), [])
         except Damaged as damage:
-            raise RuntimeError(f"the checkpoint {place.shown} is damaged: {damage}.") from None
+            is_bare = set(disk.names_in(place.path)) == {MANIFEST, checkpoints.MARKER}
+            hint = f" In a bucket its files are in ../{checkpoints.SHARED}, so copy that too."
+            problem = f"the checkpoint {place.shown} is damaged: {damage}.{hint * is_bare}"
+            raise RuntimeError(problem) from None
     store = place.as_checkpoints()
     if found := newest_whole(store, store.stored, check):
         return found
