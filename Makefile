@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PYTEST := OBJC_DISABLE_INITIALIZE_FORK_SAFETY=YES $(BIN)/python -m pytest \
 	--numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
 
-.PHONY: demo test test-fast test-gpu test-slurm lint benchmark chromium visdom timm ipopt minio
+.PHONY: demo test test-fast test-gpu test-slurm lint docs benchmark chromium visdom timm ipopt minio
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed-examples
@@ -42,7 +42,11 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 	.ci/lint-page
 
-benchmark: $(VENV)/.installed-benchmarks ipopt minio
+# Any warning, such as a broken link, is an error.
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build
+
+benchmark: $(VENV)/.installed-benchmarks ipopt minio chromium
 	$(BIN)/python -m benchmarks
 
 # Playwright's own build, if the machine has no browser.

@@ -5,35 +5,38 @@ import importlib
 import inspect
 import re
 
+import manual
 import pytest
 from parts import ROOT
 
 import stoker
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = ["stoker"] + [
     f"stoker.{name}" for name in stoker.__all__ if inspect.ismodule(getattr(stoker, name))
 ]
-BLOCK = re.compile(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", re.DOTALL)
+WITH_CODE = [
+    page
+    for page in ROOT.glob("docs/*.md")
+    if "```python" in page.read_text() and page not in manual.GUIDES
+]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_code_prints_what_the_page_says(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", sorted(WITH_CODE), ids=manual.name_of)
+def test_the_code_prints_what_the_page_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {"__name__": "__main__"}
-    for code, expected in BLOCK.findall(page.read_text()):
-        exec(compile(code, page.name, "exec"), scope)
-        printed = capsys.readouterr().out
-        if page.name == "README.md":
-            assert "val/accuracy" in printed
-            assert scope["trainer"].state.metrics["val/accuracy"] > 0.8
-        else:
-            assert printed == expected
+    printed, expected = zip(*manual.outputs(page), strict=True)
+    assert printed == expected
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readmes_script_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ((printed, _),) = manual.outputs(ROOT / "README.md")
+    assert "val/accuracy" in printed
+    assert stoker.read_log("runs/digits")[-1]["val/accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("page", PAGES, ids=manual.name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path if path else page).read_text(errors="replace")
