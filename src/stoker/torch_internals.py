@@ -141,6 +141,12 @@ def takes_step_hooks(optimizer: object) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
+def step_hooks(optimizer: object) -> list[Any]:
+    """Those that run after its step, or after that of the optimizer which it wraps."""
+    inner = optimizer if takes_step_hooks(optimizer) else getattr(optimizer, "optimizer", None)
+    return list(getattr(inner, "_optimizer_step_post_hooks", {}).values())
+
+
 def global_generators() -> tuple[object, ...]:
     return torch.default_generator, np.random.mtrand._rand, random._inst
 

@@ -187,6 +187,15 @@ def test_restore_follows_an_early_stop_and_serves_a_best_from_before_it_was_aske
     assert job.run(12).model.weight == 3
 
 
+def test_a_model_from_before_the_format_was_changed_is_warned_about(tmp_path):
+    from safetensors.torch import load_file
+
+    Job(tmp_path).run(12, stop=6)
+    with pytest.warns(UserWarning, match=r"best.safetensors was written by torch.save"):
+        job = Job(tmp_path, filename="best.safetensors", restore=True).run(12)
+    assert job.model.weight == load_file(tmp_path / "best.safetensors")["weight"] == 9
+
+
 def test_a_run_ends_in_order(tmp_path):
     job, seen = Job(tmp_path, every=4, at_end=True, restore=True), []
 
@@ -300,5 +309,8 @@ def test_bad_arguments_are_refused(tmp_path):
             KeepBest(**{"model": model, "minimize": "loss"} | options)
     with pytest.raises(TypeError, match="at_end= is 1"):
         Evaluate(model, lambda batch: None, [0], at_end=1)
+    job = Job(tmp_path, restore=True)
+    with pytest.raises(ValueError, match="Leave restore= out of one"):
+        job.trainer.extend(KeepBest(job.model, maximize="val/loss", filename="b.pt", restore=True))
     with pytest.raises(ValueError, match="has written no file"):
         Job(tmp_path, save=lambda folder: None).run(1)

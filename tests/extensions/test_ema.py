@@ -144,6 +144,31 @@ def test_given_as_the_model_it_is_swapped_in_and_saved_unasked(tmp_path, is_atta
     assert bits(model) == bits(reference)
 
 
+@pytest.mark.parametrize("is_used_in_run", [False, True])
+def test_one_that_no_extension_knows_is_saved_with_its_optimizer(tmp_path, is_used_in_run):
+    def script(stop=99):
+        model, optimizer = parts()
+        ema = EMA(model, optimizer, decay=0.8)
+        trainer = Engine(lambda x: learn(model, optimizer, x), out=tmp_path)
+        named = {"model": model, "optimizer": optimizer}
+        trainer.extend(Checkpoint(named, trigger=(1, "iteration")))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=stop), kill)
+        if is_used_in_run:
+            trainer.on(Events.ITERATION_COMPLETED)(lambda: predict(ema, model, DATA[:1]))
+        trainer.run(DATA)
+        with ema.applied():
+            return bits(model)
+
+    reference, optimizer = parts()
+    peer = averaged(reference, 0.8)
+    for x in DATA:
+        learn(reference, optimizer, x)
+        peer.update_parameters(reference)
+    with pytest.raises(Killed):
+        script(stop=4)
+    assert script() == script() == bits(peer.module)
+
+
 def test_restore_sets_both_the_model_and_the_average(tmp_path):
     model, optimizer = parts()
     ema = EMA(model, optimizer, decay=0.8)

@@ -1,5 +1,7 @@
 """Monitors beside schedulers and late triggers, and handlers that read an evaluation too early."""
 
+import gc
+
 import pytest
 import torch
 from jobs import Killed, kill
@@ -92,6 +94,25 @@ def test_reductions_last_beside_a_scheduler_and_through_a_resume(tmp_path, kind,
     with pytest.raises(Killed):
         script(stop=7)
     assert script() == pytest.approx(expected, rel=1e-12)
+
+
+def test_after_gc_freeze_a_reduction_lasts_or_is_warned_about():
+    optimizer = sgd()
+    warm_up = lr_scheduler.LambdaLR(optimizer, lambda n: 1.0)
+    scheduler = lr_scheduler.SequentialLR(optimizer, [warm_up], [])
+    trainer = Engine(lambda batch: optimizer.step() or 1.0)
+    trainer.extend(
+        Schedule(scheduler, (1, "iteration")),
+        ReduceOnPlateau(optimizer, minimize="loss", patience=0, factor=0.5),
+    )
+    gc.freeze()  # As scripts do before they fork their workers.
+    trainer.run(range(2), max_epochs=3)
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+    by_hand = ReduceOnPlateau(optimizer, minimize="loss", patience=0)
+    by_hand.step(1.0)
+    with pytest.warns(UserWarning, match=r"after gc.freeze\(\).*Schedule\(scheduler"):
+        by_hand.step(1.0)
 
 
 def test_the_habits_of_other_libraries_get_an_error_that_shows_minimize():

@@ -1,6 +1,7 @@
 """`create_trainer`, against one large batch and against Hugging Face's `Trainer`."""
 
 import copy
+import functools
 import itertools
 from contextlib import suppress
 
@@ -318,6 +319,7 @@ def whole_step(model, x):
         (lambda model, x: with_backward(model, x, retain_graph=True), r"call backward\(\) itself"),
         (lambda model, x: with_backward(model, x).item(), r"call backward\(\) itself"),
         (whole_step, r"call backward\(\) itself"),
+        (lambda model, x: model.zero_grad() or model(x).mean(), r"call zero_grad\(\) itself"),
     ],
 )
 def test_a_slip_in_loss_step_is_explained_at_the_first_step(loss_step, message):
@@ -325,6 +327,33 @@ def test_a_slip_in_loss_step_is_explained_at_the_first_step(loss_step, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         trainer.run(ONES)
     assert trainer.state.iteration == 1
+
+
+def test_an_optimizer_of_another_model_is_warned_about_once():
+    model, optimizer = nn.Linear(1, 1), torch.optim.SGD(nn.Linear(1, 1).parameters())
+    trainer = create_trainer(model, optimizer, lambda x: model(x).mean())
+    (warning,) = warnings_of(trainer.run, ONES)
+    assert "none of the optimizer's parameters" in warning
+
+
+def test_gradients_that_are_cleared_to_zeros_are_no_slip():
+    parts, batches = Parts(), make_batches(LENGTHS)
+    parts.optimizer.zero_grad = functools.partial(parts.optimizer.zero_grad, set_to_none=False)
+    loss_of(parts.model, batches[0]).backward()
+    parts.trainer(accumulate=2).run(batches)
+    torch.testing.assert_close(parts.weights(), with_large_batches(in_groups(batches, 2))[0])
+
+
+def test_a_loss_that_is_also_reported_counts_once_and_handlers_have_the_updates_weight():
+    def loss_step(model, x):
+        report({"loss": (loss := model(x).mean())})
+        return loss
+
+    trainer, weights = simple(loss_step, accumulate=2), {"loss": [], "extra": []}
+    trainer.listen(lambda key, value, weight: weights[key].append(weight), list(weights))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, report, {"extra": 1})
+    trainer.run([torch.ones(size, 1) for size in (3, 4, 5)])
+    assert weights == {"loss": [3, 4, 5], "extra": [7, 5]}
 
 
 @pytest.mark.parametrize("weight", [-1, float("nan"), None, torch.ones(2)])
@@ -340,6 +369,7 @@ def test_bad_arguments_are_refused_with_the_spelling_that_works():
         ({"model": optimizer}, r"create_trainer\(model, optimizer, loss_step\)"),
         ({"loss_step": nn.MSELoss()}, "must take the batch alone"),
         ({"loss_step": lambda engine, batch: 0}, "must take the batch alone"),
+        ({"optimizer": torch.optim.LBFGS(model.parameters())}, r"\(closure\).*Engine\(step\)"),
         ({"accumulate": 0}, "accumulate= is 0"),
         ({"weight": 3}, "weight= is 3, not a function"),
         ({"clip_grad_norm": True}, "not a positive number"),

@@ -126,5 +126,7 @@ def test_slips_in_the_arguments_are_explained(model):
             function(model, model, [])
         with pytest.raises(TypeError, match="Wrap a dataset in a DataLoader"):
             function(model, model, TensorDataset(X))
+    with pytest.warns(UserWarning, match="has no results.*use predict"):
+        evaluate(model, lambda x: model(x), [X])
     with pytest.warns(UserWarning, match="drop_last=True"):
         predict(model, model, DataLoader(X, 5, drop_last=True))

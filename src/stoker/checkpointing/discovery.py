@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch.nn import Module
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from stoker.checkpointing.inventory.kinds import kind_of
@@ -13,7 +14,7 @@ from stoker.data.parts import parts_of
 from stoker.engine import Engine, Extension
 from stoker.events import CountFilter, Events
 from stoker.messages import describe, name_of
-from stoker.torch_internals import layer_versions
+from stoker.torch_internals import layer_versions, step_hooks
 
 _KEYS_OF_STATES = frozenset(["param_groups", "last_epoch", "_growth_tracker"])
 """Those that show a dict to be the `state_dict` of an optimizer, a scheduler or a scaler."""
@@ -65,8 +66,11 @@ def find_stateful(engine: Engine, named: Mapping[str, Any]) -> list[StatefulEntr
     modules = (holder for holder in named.values() if isinstance(holder, Module))
     known.update(id(part) for module in modules for part in module.modules())
     entries = sorted(engine.dispatcher.entries(), key=lambda entry: entry.serial)
+    # An extension such as EMA follows an optimizer, whether or not it is attached.
+    hooks = (hook for it in named.values() if isinstance(it, Optimizer) for hook in step_hooks(it))
+    hooked = [it.__self__ for it in hooks if isinstance(getattr(it, "__self__", None), Extension)]
     found = []
-    for holder in (*engine.extensions, *(owner_of(entry.handler) for entry in entries)):
+    for holder in (*engine.extensions, *(owner_of(entry.handler) for entry in entries), *hooked):
         # By its class, since a mock has every attribute.
         has_state = is_stateful(type(holder)) and not isinstance(holder, Engine | DataLoader)
         if has_state and id(holder) not in known:

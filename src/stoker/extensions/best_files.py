@@ -18,7 +18,7 @@ from stoker.storage.folder import RunFolder
 from stoker.storage.retries import retry
 
 Look = Mapping[str, Any]
-"""The `number`, `value`, `epoch` and `iteration` of a monitor's look."""
+"""The `number`, `value`, `format`, `epoch` and `iteration` of a monitor's look."""
 Contents = dict[str, Tensor]
 """The bytes of each file, by its path inside the folder, or under "." for a single file."""
 

@@ -33,10 +33,8 @@ class EarlyStopping(Monitor):
 
     @property
     def wants_to_stop(self) -> bool:  # type: ignore[override]
-        progress = self._before_end or {
-            "bad_looks": self._bad_looks
-        }  # The last look stops nothing.
-        return bool(progress["bad_looks"] >= self._patience)
+        before_end = self._before_end or {}  # A look at the run's end stops nothing.
+        return bool(before_end.get("bad_looks", self._bad_looks) >= self._patience)
 
     def _threshold_for(self, best: float) -> float:
         return best - self._min_delta

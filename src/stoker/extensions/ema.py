@@ -1,8 +1,7 @@
 """An exponential moving average of a model's weights."""
 
-import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -84,7 +83,7 @@ class EMA(Extension):
             (inner.register_step_pre_hook, self._before_step),
             (inner.register_step_post_hook, self._after_step),
         ):
-            hook = register(functools.partial(_call_eagerly, weakref.WeakMethod(method)))
+            hook = register(_StepHook(method))
             weakref.finalize(self, hook.remove)
 
     def attach(self, engine: Engine) -> None:
@@ -218,16 +217,25 @@ def averages_paused() -> Iterator[None]:
         _are_paused.reset(token)
 
 
-def _call_eagerly(reference: "weakref.WeakMethod[Any]", optimizer: Optimizer, *step: Any) -> None:
-    if torch.compiler.is_compiling():  # Traced, the count of updates would become a guard.
-        torch.compiler.disable(_call)(reference, optimizer)  # type: ignore[no-untyped-call]
-    else:
-        _call(reference, optimizer)
+class _StepHook:
+    """Like a bound method, but does not keep its `EMA` alive."""
 
+    def __init__(self, method: Callable[[Optimizer], None]) -> None:
+        self._method = weakref.WeakMethod(method)
 
-def _call(reference: "weakref.WeakMethod[Any]", optimizer: Optimizer) -> None:
-    if (method := reference()) is not None and not _are_paused.get():
-        method(optimizer)
+    @property
+    def __self__(self) -> EMA | None:
+        return getattr(self._method(), "__self__", None)
+
+    def __call__(self, optimizer: Optimizer, *step: Any) -> None:
+        if torch.compiler.is_compiling():  # Traced, the count of updates would become a guard.
+            torch.compiler.disable(self._call)(optimizer)  # type: ignore[no-untyped-call]
+        else:
+            self._call(optimizer)
+
+    def _call(self, optimizer: Optimizer) -> None:
+        if (method := self._method()) is not None and not _are_paused.get():
+            method(optimizer)
 
 
 def _copy_for(parameter: Tensor, values: Tensor) -> Tensor:

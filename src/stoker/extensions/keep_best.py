@@ -27,8 +27,6 @@ from stoker.messages import describe, warn
 from stoker.rng import fork_rng
 from stoker.storage import disk
 
-_SAFETENSORS = ".safetensors"
-
 
 class KeepBest(Monitor):
     """Writes the model's `state_dict` into `out` whenever the key is among its `keep` best.
@@ -74,6 +72,8 @@ class KeepBest(Monitor):
         name = ("best.pt" if save is None else "best") if filename is None else filename
         self._filename = PurePath(os.path.normpath(name)).as_posix()
         self._model, self._restores, self._save = self._evaluated.modules[0], restore, save
+        is_safetensors = self._filename.endswith(".safetensors")
+        self._format = "save=" if save else "safetensors" if is_safetensors else "torch.save"
         self._keep = whole_number("keep", keep, 1, "It counts the models to keep.", bools=False)
         self._files = BestFiles(self._filename, self._keep, are_folders=save is not None)
         self._root: Path | None = None
@@ -89,6 +89,12 @@ class KeepBest(Monitor):
         return self._files.names(self._kept)
 
     def attach(self, engine: Engine) -> None:
+        for other in engine.extensions if self._restores else ():
+            if isinstance(other, KeepBest) and other._restores and other._model is self._model:  # noqa: SLF001
+                raise ValueError(
+                    "two KeepBest of one model have restore=True, but it can end the run with only "
+                    "one set of weights. Leave restore= out of one."
+                )
         engine.files.claim(self._filename, self)
         self._root = engine.files.root
         self._evaluated.attach(engine)
@@ -102,6 +108,12 @@ class KeepBest(Monitor):
     def after_resume(self, engine: Engine) -> None:
         self._take_over_files(engine)  # First, since taking a look back renames files.
         super().after_resume(engine)
+        for look, path in zip(self._kept, self.paths, strict=True):
+            if (then := look["format"]) != self._format:
+                warn(
+                    f"{self.name}: {path} was written by {then}, before the script had changed to "
+                    f"{self._format}. It stays in that format until a better model replaces it."
+                )
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "displaced": self._displaced}
@@ -115,8 +127,8 @@ class KeepBest(Monitor):
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         super()._load_progress(state)
-        only = [] if self.best is None else [{"number": 0, "value": self.best}]
-        self._kept: list[Look] = list(state.get("kept", only))
+        only = {"number": 0, "value": self.best, "format": "torch.save"}  # Of an older checkpoint.
+        self._kept: list[Look] = list(state.get("kept", [] if self.best is None else [only]))
         self._weights: dict[str, Any] | None = state.get("weights")  # The best, on rank 0.
 
     def _reset(self) -> None:
@@ -142,7 +154,7 @@ class KeepBest(Monitor):
         if engine is None or not self._sign * value < math.inf:
             return
         counters = {"epoch": int(engine.state.epoch), "iteration": int(engine.state.iteration)}
-        look = {"number": self._looks, "value": value, **counters}
+        look = {"number": self._looks, "value": value, "format": self._format, **counters}
         kept = sorted([*self._kept, look], key=lambda it: self._sign * it["value"])[: self._keep]
         if look not in kept:
             return
@@ -179,7 +191,7 @@ class KeepBest(Monitor):
 
     def _write(self, state: dict[str, Any], look: Look, path: Path) -> None:
         if self._save is None:
-            write = _save_safetensors if self._filename.endswith(_SAFETENSORS) else tensors.save
+            write = _save_safetensors if self._format == "safetensors" else tensors.save
             disk.replace(path, functools.partial(write, state))
             return
         disk.make_folder(path)
@@ -224,8 +236,9 @@ class KeepBest(Monitor):
 
     def _read_best(self) -> dict[str, Any] | None:
         """The best is from an earlier start, which had no `restore=True`."""
-        if self._save is None and disk.is_file(path := self.paths[0]):
-            if not self._filename.endswith(_SAFETENSORS):
+        is_as_named = self._kept[0]["format"] == self._format
+        if is_as_named and disk.is_file(path := self.paths[0]):
+            if self._format == "torch.save":
                 return tensors.load(path, path)  # type: ignore[no-any-return]
             from safetensors.torch import load_file
 
@@ -249,7 +262,7 @@ class KeepBest(Monitor):
                     "save= is called on rank 0 alone, which has only a shard of a model in FSDP2. "
                     'Leave it out, and write filename="best.safetensors" for the whole weights.'
                 )
-        elif self._filename.endswith(_SAFETENSORS):
+        elif self._format == "safetensors":
             if find_spec("safetensors") is None:
                 raise ModuleNotFoundError(f"{self._filename} needs: pip install safetensors")
             for name, value in self._model.state_dict(keep_vars=True).items():

@@ -10,12 +10,13 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.arguments import check_optimizer, non_negative, whole_number
-from stoker.checkpointing.optimizers import ONE_CYCLE_RATES, set_option
+from stoker.checkpointing.inventory.roots import owner_of
+from stoker.checkpointing.optimizers import ONE_CYCLE_RATES, schedulers_in, set_option
 from stoker.engine import Engine, Trigger
 from stoker.extensions.monitor import Monitor, explains_arguments
 from stoker.messages import describe, warn
 from stoker.reporting.values import one_element
-from stoker.torch_internals import scheduler_rates
+from stoker.torch_internals import scheduler_rates, schedulers_within
 
 
 class ReduceOnPlateau(Monitor):
@@ -109,7 +110,7 @@ class ReduceOnPlateau(Monitor):
             elif is_new is not None and number in self._scales:
                 group = optimizer.param_groups[number]
                 set_option(group, "lr", float(group["lr"]) * self._scales[number])
-                _scale_schedules(optimizer, {number: self._scales[number]})
+                self._scale_schedules({number: self._scales[number]})
 
     def _reset(self) -> None:
         super()._reset()
@@ -121,10 +122,8 @@ class ReduceOnPlateau(Monitor):
         return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
 
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
-        if (
-            engine and self._before_end is not None
-        ):  # No step follows, and a longer run has its own.
-            return
+        if engine and self._before_end is not None:
+            return  # No step follows, and a longer run has its own look.
         if self._cooling:
             self._cooling -= 1
             self._bad_looks = 0
@@ -142,7 +141,7 @@ class ReduceOnPlateau(Monitor):
                 set_option(groups[number], "lr", lower)
                 self._scales[number] = self._scales.get(number, 1.0) * lower / rate
                 factors[number] = lower / rate
-        _scale_schedules(self._optimizer, factors)
+        self._scale_schedules(factors)
 
     def _floors(self, count: int) -> list[float]:
         if not isinstance(self._min_lr, list):
@@ -156,24 +155,34 @@ class ReduceOnPlateau(Monitor):
             self._min_lr += [lowest] * (count - len(self._min_lr))
         return self._min_lr
 
+    def _scale_schedules(self, factors: Mapping[int, float]) -> None:
+        """Schedulers such as `LambdaLR` work from their base rates, and would undo a reduction."""
+        groups = self._optimizer.param_groups
+        if not any("initial_lr" in groups[number] for number in factors):
+            return
+        schedulers = self._find_schedulers()
+        for number, factor in factors.items():
+            for key in ONE_CYCLE_RATES if groups[number].keys() >= {*ONE_CYCLE_RATES} else ():
+                groups[number][key] = groups[number][key] * factor
+            for scheduler in schedulers:
+                for name in ("base_lrs", "max_lrs"):
+                    if number < len(rates := list(getattr(scheduler, name, ()))):
+                        rates[number] = rates[number] * factor
+                        setattr(scheduler, name, rates)
+                with suppress(AttributeError, IndexError):  # It has yet to set this group's rate.
+                    scheduler_rates(scheduler)[number] = copy.deepcopy(groups[number]["lr"])
 
-def _scale_schedules(optimizer: Any, factors: Mapping[int, float]) -> None:
-    """Schedulers such as `LambdaLR` work from their base rates, and would undo a reduction.
-
-    An optimizer does not know its schedulers, and the script may step one anywhere.
-    """
-    groups = optimizer.param_groups
-    if not any("initial_lr" in groups[number] for number in factors):
-        return
-    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
-    schedulers = [each for each in found if vars(each).get("optimizer") is optimizer]
-    for number, factor in factors.items():
-        for key in ONE_CYCLE_RATES if groups[number].keys() >= {*ONE_CYCLE_RATES} else ():
-            groups[number][key] = groups[number][key] * factor
-        for scheduler in schedulers:
-            for name in ("base_lrs", "max_lrs"):
-                if number < len(rates := list(getattr(scheduler, name, ()))):
-                    rates[number] = rates[number] * factor
-                    setattr(scheduler, name, rates)
-            with suppress(AttributeError, IndexError):  # It has yet to set this group's rate.
-                scheduler_rates(scheduler)[number] = copy.deepcopy(groups[number]["lr"])
+    def _find_schedulers(self) -> set[Any]:
+        """An optimizer does not know its schedulers, and the script may step one anywhere."""
+        found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+        with suppress(AttributeError, ReferenceError):  # Without an engine, in a loop by hand.
+            for entry in self._engine.dispatcher.entries():  # `gc.freeze` hides objects.
+                for scheduler in schedulers_in(owner_of(entry.handler)):
+                    found += schedulers_within(scheduler)
+        schedulers = {each for each in found if vars(each).get("optimizer") is self._optimizer}
+        if not schedulers and gc.get_freeze_count():
+            warn(
+                f"{self.name} cannot find the optimizer's scheduler after gc.freeze(), so that may "
+                'undo the reduction. Attach it: Schedule(scheduler, (1, "iteration")).'
+            )
+        return schedulers

@@ -132,6 +132,10 @@ class Reports:
                 if (mean := self.epoch.sum_of(key).mean()) is not None:
                     self._metrics.put_latest(key, mean, weight)
 
+    def step_has_reported(self, key: str) -> bool:
+        """Whether it has called `report` with this key, in this iteration."""
+        return bool(self._reported_at.get(key) == self._metrics.state.iteration)
+
     def send(self, values: Any, weight: Any = None, source: Source = "step") -> None:
         """Hand values to their listeners. Without a `weight`, they are what the step returned."""
         if is_output := weight is None:

@@ -16,7 +16,7 @@ from stoker.engine import Engine
 from stoker.events import Events
 from stoker.extensions.evaluate import as_engine, check_has_batches, run_evaluator, warn_of_padding
 from stoker.extensions.evaluated_model import EvaluatedModel, ModelLike
-from stoker.messages import warn
+from stoker.messages import describe, warn
 from stoker.reporting.values import one_element
 from stoker.supervised.outputs import Outputs
 from stoker.torch_internals import drop_workers
@@ -38,6 +38,11 @@ def evaluate(
     inner = as_engine(evaluator)
     # An engine around it joins the ranks, as the trainer does for `Evaluate`.
     Engine(lambda engine, _: run_evaluator(engine, "evaluation", evaluated, inner, data)).run([0])
+    if not inner.state.metrics and inner.state.output is not None:
+        warn(
+            f"evaluate has no results: the step returns {describe(inner.state.output)}. Return "
+            'numbers by name, such as {"loss": loss}. For the outputs themselves, use predict.'
+        )
     numbers = {key: one_element(value) for key, value in inner.state.metrics.items()}
     return inner.state.metrics | {key: float(it) for key, it in numbers.items() if it is not None}
 

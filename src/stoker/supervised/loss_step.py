@@ -13,10 +13,12 @@ from stoker.engine import accepts, signature_of
 from stoker.messages import describe, name_of
 from stoker.reporting.values import one_element
 
-CALLS_BACKWARD = (
-    "loss_step seems to call backward() itself. Only return the loss: the trainer calls "
-    "zero_grad, backward and step. To do those yourself, write Engine(step)."
-)
+
+def does_trainers_work(method: str) -> str:
+    return (
+        f"loss_step seems to call {method}() itself. Only return the loss: the trainer calls "
+        "zero_grad, backward and step. To do those yourself, write Engine(step)."
+    )
 
 
 def check_takes_batch(name: str, function: Callable[..., Any], example: str) -> None:
@@ -25,6 +27,18 @@ def check_takes_batch(name: str, function: Callable[..., Any], example: str) -> 
         raise TypeError(
             f"{name} is {name_of(function)}{signature}, but must take the batch alone: {example}."
         )
+
+
+def check_leaves_gradients(
+    forward: Callable[[Any], Any], parameters: list[Tensor], batch: Any
+) -> Any:
+    """Returns `forward(batch)`, which must neither make gradients nor clear them."""
+    before = sum(parameter.grad is not None for parameter in parameters)
+    output = forward(batch)
+    after = sum(parameter.grad is not None for parameter in parameters)
+    if after != before:
+        raise RuntimeError(does_trainers_work("backward" if after > before else "zero_grad"))
+    return output
 
 
 def weight_of(given: object) -> float:

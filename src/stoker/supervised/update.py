@@ -9,12 +9,19 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from stoker.distributed.fsdp import is_sharded
+from stoker.engine import accepts, signature_of
 
 
 class Update:
     def __init__(
         self, optimizer: Optimizer, scaler: GradScaler | None, max_norm: float | None
     ) -> None:
+        signature = signature_of(optimizer.step)
+        if signature and not accepts(signature, (), {}):
+            raise TypeError(
+                f"the optimizer is a {type(optimizer).__name__}, whose step takes {signature}. A "
+                "ready-made trainer passes it nothing: write Engine(step), and call it there."
+            )
         self.scaler = scaler
         self._optimizer, self._max_norm = optimizer, max_norm
 

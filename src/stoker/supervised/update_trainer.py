@@ -1,5 +1,6 @@
 """`create_trainer`, in which an iteration is one update."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -17,8 +18,9 @@ from stoker.engine import Engine, Extension
 from stoker.events import Events
 from stoker.extensions.schedule import Schedule
 from stoker.media import Media
+from stoker.messages import warn
 from stoker.reporting.batches import default_weight
-from stoker.reporting.reports import report, reporting_to
+from stoker.reporting.reports import Reports, report, reporting_to
 from stoker.reporting.values import one_element, scalar
 from stoker.reporting.window import Sum
 from stoker.storage.folder import Name
@@ -121,14 +123,20 @@ class Updater(Extension):
         # The sync averages over ranks, so each divides by their mean weight.
         divisor = replicas.mean(total) if replicas else total
         has_weight = bool(total or divisor)  # Only a rank without any waits for its accelerator.
-        means = _Means()
+        means, reports = _Means(), engine.loop.reports
+        if not self._is_checked:
+            parameters = self._update.parameters()
+            forward = functools.partial(checks.check_leaves_gradients, forward, parameters)
         for number, (batch, weight) in enumerate(zip(batches, weights, strict=True)):
             if weight or (replicas and has_weight):  # Other ranks wait for this one's passes.
                 syncs = number == len(batches) - 1 or ddp.must_sync(replicas.wrappers)
                 with nullcontext() if syncs else replicas.without_gradient_sync():
-                    engine.loop.reports.batch_weight = weight
+                    reports.batch_weight = weight
                     with nullcontext() if weight else reporting_to(None):
                         means.add(self._add_gradients(forward(batch), weight, divisor), weight)
+        reports.batch_weight = total  # For what handlers report about this update.
+        if has_weight and not self._is_checked:
+            self._check_trains_something()
 
         own: dict[str, Any] = {}
         if (rate := one_element(self._optimizer.param_groups[0].get("lr"))) is not None:
@@ -138,7 +146,7 @@ class Updater(Extension):
             self.has_stepped, norm = self._update.apply_and_tell()
             if self.has_stepped and norm is not None:  # That of a skipped update is not finite.
                 own["grad_norm"] = norm
-        output = means.report(without=own) | own
+        output = means.report(reports, without=own) | own
         report(own, weight=1)
         return output
 
@@ -149,10 +157,17 @@ class Updater(Extension):
         if self._update.scaler is not None and state["scaler"]:
             self._update.scaler.load_state_dict(state["scaler"])
 
+    def _check_trains_something(self) -> None:
+        self._is_checked = True
+        if all(parameter.grad is None for parameter in self._update.parameters()):
+            warn(
+                "the loss depends on none of the optimizer's parameters, so this update changes "
+                "nothing. Make the optimizer from the model that loss_step calls, and after "
+                "fully_shard or anything else that replaces its parameters."
+            )
+
     def _add_gradients(self, output: Any, weight: float, divisor: Any) -> Mapping[Any, Any]:
-        if not self._is_checked and any(p.grad is not None for p in self._update.parameters()):
-            raise RuntimeError(checks.CALLS_BACKWARD)
-        self._is_checked, loss = True, checks.loss_of(output)
+        loss = checks.loss_of(output)
         is_whole = type(divisor) is float and weight == divisor
         try:
             with (
@@ -163,8 +178,8 @@ class Updater(Extension):
             if "through the graph a second time" not in str(error):
                 raise
             raise RuntimeError(
-                f"{checks.CALLS_BACKWARD} Or else it uses a tensor from an earlier batch, such as "
-                "a hidden state, which needs .detach()."
+                f"{checks.does_trainers_work('backward')} Or else it uses a tensor from an earlier "
+                "batch, such as a hidden state, which needs .detach()."
             ) from error
         return {**output, "loss": loss} if isinstance(output, Mapping) else {"loss": loss}
 
@@ -208,14 +223,15 @@ class _Means:
                 self._sums.setdefault(key, Sum()).add(number, weight)
                 self._tensors.update([key] * isinstance(value, Tensor))
 
-    def report(self, without: Mapping[str, Any]) -> dict[str, Any]:
+    def report(self, reports: Reports, without: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the means, each as a tensor if it came as one."""
         means = {}
         for key, each in self._sums.items():
             if key not in without:
                 is_on_host = isinstance(each.total, float)
                 mean: Any = each.mean() if is_on_host else each.total / each.weight
-                report({key: mean}, weight=each.weight)
+                if not reports.step_has_reported(key):  # As for any step that does both.
+                    report({key: mean}, weight=each.weight)
                 is_tensor = is_on_host and key in self._tensors
                 means[key] = torch.scalar_tensor(mean, dtype=torch.float64) if is_tensor else mean
         if self._media:
