@@ -198,9 +198,9 @@ def test_an_engine_is_freed_without_the_collector_once_its_run_has_ended(ending,
             raise KeyError
         return 1.0
 
-    # Matplotlib's first use leaves garbage of its own, which holds every frame that called it.
+    # The first use of Matplotlib or the profiler leaves garbage that holds every calling frame.
     first_use = echo(out=tmp_path / "first use")
-    first_use.extend(extensions.LogReport(to=sinks.Plot()))
+    first_use.extend(extensions.LogReport(to=sinks.Plot()), extensions.Profile(start=1))
     first_use.run([0])
     gc.collect()
     gc.disable()
@@ -216,6 +216,8 @@ def test_an_engine_is_freed_without_the_collector_once_its_run_has_ended(ending,
             extensions.FailOnNonFinite(),
             extensions.LogReport(to=[sinks.Table(), sinks.Plot(keys="loss")]),
             extensions.ProgressBar(),
+            extensions.Timing(),
+            extensions.Profile(start=1, iterations=1),
         )
         handle = trainer.add_event_handler((1, "second"), lambda e, n: None, trainer.live.epoch)
         try:

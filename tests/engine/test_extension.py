@@ -160,6 +160,10 @@ def test_a_deferred_call_runs_once_at_its_priority_in_the_same_event():
     assert seen == [200, 100, "deferred", 0]
 
 
+def without_times(row):
+    return {key: value for key, value in row.items() if not key.startswith("time/")}
+
+
 def full_job(out):
     torch.manual_seed(0)
     model = nn.Linear(2, 1)
@@ -179,7 +183,8 @@ def full_job(out):
 
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     parts = [
-        extensions.Evaluate(model, loss_of, data, trigger=(3, "iteration")),
+        ema := extensions.EMA(model, optimizer, decay=0.5),
+        extensions.Evaluate(ema, loss_of, data, trigger=(3, "iteration")),
         extensions.Schedule(scheduler, (1, "iteration")),
         extensions.ReduceOnPlateau(
             optimizer, minimize="val/loss", patience=1, cooldown=1, factor=0.8
@@ -190,9 +195,12 @@ def full_job(out):
         extensions.ParameterStatistics(model),
         extensions.FailOnNonFinite(),
         extensions.ProgressBar(),
-        extensions.LogReport(trigger=(3, "iteration")),
+        extensions.Timing(),
+        extensions.Profile(start=2, iterations=1),
+        extensions.LogReport(trigger=(3, "iteration"), postprocess=without_times),
     ]
-    assert {type(part).__name__ for part in parts} == set(extensions.__all__) - {"Checkpoint"}
+    need_checkpoints = {"Checkpoint", "TimeLimit"}
+    assert {type(part).__name__ for part in parts} == set(extensions.__all__) - need_checkpoints
     trainer = Engine(step, out=out)
     trainer.extend(*parts)
     return trainer, data, [trainer, model, optimizer, *parts]
@@ -227,7 +235,8 @@ def test_every_extension_resumes_from_plain_saved_state(epoch, tmp_path):
     )
     assert logs[0] == logs[1]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert files_in(tmp_path / "resumed") == ["best.pt", "log"]
+    profile = ["profile/table.txt", "profile/trace.json"]
+    assert files_in(tmp_path / "resumed") == ["best.pt", "log", *profile]
 
 
 def test_an_extension_that_is_removed_during_an_event_is_not_called_after_its_close():

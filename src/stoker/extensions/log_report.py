@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,8 +79,9 @@ class LogReport(Extension):
         self._sinks.claim_outputs(engine)
         engine.listen(self._window.add, self._keys.patterns)
         # So that readers can place a validation where it ran, and not at the row that holds it.
+        weak = weakref.proxy(engine)  # A cycle would keep the engine's memory after its last use.
         engine.listen(
-            lambda key, *_: engine.run_record.note_report(key, engine.state.iteration),
+            lambda key, *_: weak.run_record.note_report(key, weak.state.iteration),
             self._keys.patterns,
             source="handler",
         )
