@@ -170,20 +170,18 @@ def with_hugging_face(updates, out):
 
 def fine_tune(rounds):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    contenders = {
-        "by hand": by_hand,
-        "Stoker": with_stoker,
-        "Lightning": with_lightning,
-        "Trainer": with_hugging_face,
-    }
-    with warnings.catch_warnings(action="ignore"):
-        times = race({name: (each, UPDATES) for name, each in contenders.items()}, rounds)
     print(f"\nA tiny GPT-2, {UPDATES} updates with evaluation, a log and checkpoints")
-    for name, each in times.items():
-        print(
-            f"  {name:11}{statistics.median(each) / 1000:7.2f} ms an update"
-            f"{ratio(each, times['by hand']):7.3f} times the loop by hand"
-        )
+    peers = {"Lightning": with_lightning, "Trainer": with_hugging_face}
+    # Stoker is close to the loop by hand, so it takes more rounds to tell them apart.
+    for contenders, count in (({"Stoker": with_stoker}, rounds), (peers, max(rounds // 5, 1))):
+        jobs = {name: (job, UPDATES) for name, job in {"by hand": by_hand, **contenders}.items()}
+        with warnings.catch_warnings(action="ignore"):
+            times = race(jobs, count)
+        for name in contenders:
+            print(
+                f"  {name:11}{statistics.median(times[name]) / 1000:7.2f} ms an update"
+                f"{ratio(times[name], times['by hand']):7.3f} times the loop by hand"
+            )
 
 
 def peak_growth(work):
@@ -272,8 +270,3 @@ def prediction(rounds):
         f"\npredict\n  5,000 batches take {10 * ratio(times['many'], times['few']):.1f} times the "
         f"time of 500, and {share:.2f} times the outputs' memory"
     )
-
-
-def run(rounds):
-    for work in (fine_tune, ema, timing, prediction):
-        work(rounds)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from jobs import Killed, bits, kill
 from language_model import tiny_gpt2
-from parts import column
+from parts import column, read_rows
 from torch.optim.lr_scheduler import LambdaLR
 
-from benchmarks import tracker_servers
+from benchmarks import tracker_servers, training
 from stoker import Events, create_trainer, evaluate, read_log, report, sinks
 from stoker.extensions import Checkpoint, Evaluate, KeepBest, LogReport, Timing
 
@@ -85,3 +85,13 @@ def test_the_lora_job_survives_a_kill_and_sends_each_row_to_mlflow_once(
     assert [(int(step), float(value)) for value, step in points] == [
         (row["iteration"], row["loss"]) for row in rows
     ]
+
+
+def test_the_benchmarks_loop_by_hand_does_the_work_of_create_trainer(tmp_path):
+    logs = []
+    for contender in (training.with_stoker, training.by_hand):
+        (out := tmp_path / contender.__name__).mkdir()
+        contender(training.SAVE_EVERY, out)()
+        rows = read_rows(out / "log")
+        logs.append([*column(rows, "loss"), rows[-1]["val/loss"]])
+    assert logs[0] == pytest.approx(logs[1], rel=1e-5)
