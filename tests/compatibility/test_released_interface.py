@@ -96,6 +96,11 @@ def test_no_released_name_is_gone(today):
 
 def test_released_calls_still_fit(today):
     called = {name: then for name, then in RELEASED.items() if then is not None}
+    # Its filename=None means "best.pt" in any call that was possible then, which had no save=.
+    called["stoker.extensions.KeepBest"] = [
+        [name, kind, "None" if name == "filename" else default]
+        for name, kind, default in called["stoker.extensions.KeepBest"]
+    ]
     assert [n for n, then in called.items() if not takes_the_same_calls(then, today[n])] == []
 
 

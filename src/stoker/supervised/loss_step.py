@@ -63,16 +63,20 @@ def loss_of(output: Any) -> Tensor:
             f"loss_step returned {describe(loss)} as the loss, not a tensor. Return the loss, "
             'without .item(), or a mapping such as {"loss": loss, "accuracy": accuracy}.'
         )
-    if loss.ndim and loss.numel() != 1:
-        raise ValueError(
-            f"loss_step returned {describe(loss)} as the loss, not one number. Reduce it with "
-            ".mean()."
-        )
+    loss = as_scalar(loss, "loss_step")
     if not loss.requires_grad:
         raise ValueError(
             "loss_step returned a loss without a graph, so nothing can learn from it. Return it "
             "without .detach(), torch.tensor() and torch.no_grad(), and check that the model has "
             "parameters with requires_grad."
+        )
+    return loss
+
+
+def as_scalar(loss: Tensor, source: str) -> Tensor:
+    if loss.ndim and loss.numel() != 1:
+        raise ValueError(
+            f"{source} returned {describe(loss)}, not one number. Reduce it with .mean()."
         )
     return loss.reshape(()) if loss.ndim else loss
 

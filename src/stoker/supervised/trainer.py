@@ -21,6 +21,7 @@ from stoker.reporting.batches import default_weight
 from stoker.storage.folder import Name
 from stoker.supervised.accumulation import GradientAccumulation
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
+from stoker.supervised.loss_step import as_scalar
 from stoker.supervised.precision import AmpMode, autocaster, checked_scaler, device_of
 from stoker.supervised.replicas import Replicas, refuse_first_fsdp
 from stoker.supervised.update import Update
@@ -115,8 +116,4 @@ def _checked_loss(loss: object) -> Tensor:
             f"loss_fn returned {describe(loss)}, not a tensor. Return the loss alone, without "
             ".item(), and send other values with stoker.report."
         )
-    if loss.ndim and loss.numel() != 1:
-        raise ValueError(
-            f"loss_fn returned {describe(loss)}, not one number. Reduce it with .mean()."
-        )
-    return loss.reshape(()) if loss.ndim else loss
+    return as_scalar(loss, "loss_fn")
