@@ -13,10 +13,12 @@ from stoker.engine import accepts, signature_of
 from stoker.messages import describe, name_of
 from stoker.reporting.values import one_element
 
-CALLS_BACKWARD = (
-    "loss_step seems to call backward() itself. Only return the loss: the trainer calls "
-    "zero_grad, backward and step. To do those yourself, write Engine(step)."
-)
+
+def does_trainers_work(method: str) -> str:
+    return (
+        f"loss_step seems to call {method}() itself. Only return the loss: the trainer calls "
+        "zero_grad, backward and step. To do those yourself, write Engine(step)."
+    )
 
 
 def check_takes_batch(name: str, function: Callable[..., Any], example: str) -> None:
@@ -25,6 +27,18 @@ def check_takes_batch(name: str, function: Callable[..., Any], example: str) -> 
         raise TypeError(
             f"{name} is {name_of(function)}{signature}, but must take the batch alone: {example}."
         )
+
+
+def check_leaves_gradients(
+    forward: Callable[[Any], Any], parameters: list[Tensor], batch: Any
+) -> Any:
+    """Returns `forward(batch)`, which must neither make gradients nor clear them."""
+    before = sum(parameter.grad is not None for parameter in parameters)
+    output = forward(batch)
+    after = sum(parameter.grad is not None for parameter in parameters)
+    if after != before:
+        raise RuntimeError(does_trainers_work("backward" if after > before else "zero_grad"))
+    return output
 
 
 def weight_of(given: object) -> float:
@@ -49,16 +63,20 @@ def loss_of(output: Any) -> Tensor:
             f"loss_step returned {describe(loss)} as the loss, not a tensor. Return the loss, "
             'without .item(), or a mapping such as {"loss": loss, "accuracy": accuracy}.'
         )
-    if loss.ndim and loss.numel() != 1:
-        raise ValueError(
-            f"loss_step returned {describe(loss)} as the loss, not one number. Reduce it with "
-            ".mean()."
-        )
+    loss = as_scalar(loss, "loss_step")
     if not loss.requires_grad:
         raise ValueError(
             "loss_step returned a loss without a graph, so nothing can learn from it. Return it "
             "without .detach(), torch.tensor() and torch.no_grad(), and check that the model has "
             "parameters with requires_grad."
+        )
+    return loss
+
+
+def as_scalar(loss: Tensor, source: str) -> Tensor:
+    if loss.ndim and loss.numel() != 1:
+        raise ValueError(
+            f"{source} returned {describe(loss)}, not one number. Reduce it with .mean()."
         )
     return loss.reshape(()) if loss.ndim else loss
 
