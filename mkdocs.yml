@@ -16,7 +16,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -30,6 +29,7 @@ plugins:
           paths: [src]
           options:
             docstring_style: null
+            extensions: [docs/docstrings.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             members_order: __all__
