@@ -340,7 +340,7 @@ def test_a_search_for_a_rate_is_not_saved_as_the_run(tmp_path):
         {"model": job.model, "optimizer": job.optimizer},
     )
     with (
-        pytest.raises(RuntimeError, match="FastaiLRFinder .* find_lr"),
+        pytest.raises(RuntimeError, match="FastaiLRFinder .*find_lr"),
         finder.attach(job.trainer, objects, lambda output: output["loss"].item()) as searcher,
     ):
         searcher.run(job.data)
