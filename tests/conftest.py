@@ -42,7 +42,11 @@ multiprocessing.set_start_method("fork", force=True)
 os.register_at_fork(after_in_child=gc.freeze)
 
 SLOW = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-EXAMPLES_THAT_NEED_IPOPT = ("says[docs/solvers.md]", "says[docs/guides/solvers.md]", "optimum.minimize")
+EXAMPLES_THAT_NEED_IPOPT = (
+    "says[docs/solvers.md]",
+    "says[docs/guides/solvers.md]",
+    "optimum.minimize",
+)
 
 
 @pytest.fixture(scope="session")

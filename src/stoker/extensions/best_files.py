@@ -66,7 +66,9 @@ class BestFiles:
                     moves[source] = target
             known = set(self._paths(files, old))
             for path in set(moves.values()) - known:
-                discard(files, path)
+                for file in files_under(path):
+                    files.set_aside(file)
+                disk.remove(path)
             for number, path in places.items():
                 # A file is replaced in one step. A folder first leaves its name, also in one.
                 if disk.is_folder(path) or (path not in moves.values() and disk.exists(path)):
@@ -90,7 +92,7 @@ class BestFiles:
             r"\d+".join(map(re.escape, texts)) + f"({ranks}){re.escape(self._suffix)}"
         )
         pattern = re.sub(r"\*+", "*", "*".join(map(glob.escape, texts)) + "*")
-        for path in sorted(files.root.glob(pattern)):
+        for path in retry(lambda: sorted(files.root.glob(pattern)), files.root):
             if path not in own and exact.fullmatch(path.relative_to(files.root).as_posix()):
                 discard(files, path)
         for file in (file for path in own for file in files_under(path)):
