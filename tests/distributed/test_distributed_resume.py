@@ -24,7 +24,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stoker
 from stoker import Engine, Events, load_checkpoint
-from stoker.checkpointing import files
 from stoker.data import ShardSampler
 from stoker.extensions import (
     Checkpoint,
@@ -34,6 +33,8 @@ from stoker.extensions import (
     LogReport,
     ParameterStatistics,
 )
+from stoker.storage import blocks
+from stoker.storage.checkpoints import Checkpoints
 from stoker.storage.manifest import encode, entry_for, parse
 
 EPOCHS = 2
@@ -150,13 +151,13 @@ def fsdp_accumulating_in_background(out, rank):
 
 
 def error_during_a_write(out, rank):
-    real_add = files.add
+    real_add = Checkpoints.add
 
     def slow_add(*arguments):
         time.sleep(0.5)
         real_add(*arguments)
 
-    with mock.patch.object(files, "add", slow_add):
+    with mock.patch.object(Checkpoints, "add", slow_add):
         Job(out, "ddp", background=True).run(1)
     return checkpoints_in(out)
 
@@ -218,12 +219,12 @@ def resized(out, rank):
 def one_rank_cannot_write(out, rank):
     Job(out, "ddp").run(2)
     if rank == 1:
-        files.open = lambda path, mode, **rest: FullDisk()
+        blocks.open = lambda path, mode, **rest: FullDisk()
     try:
         with pytest.raises((OSError, RuntimeError), match="No space left") as caught:
             Job(out, "ddp").run()
     finally:
-        vars(files).pop("open", None)
+        vars(blocks).pop("open", None)
     distributed.barrier()
     return str(caught.value), checkpoints_in(out)
 
