@@ -59,7 +59,8 @@ nav:
   - Moving from:
       - Lightning: migrating/lightning.md
       - Hugging Face's Trainer: migrating/transformers.md
-      - Ignite and Chainer: migrating.md
+      - Ignite: migrating/ignite.md
+      - Chainer: migrating/chainer.md
   - Reference:
       - reference.md
       - api.md

@@ -1,6 +1,6 @@
 """Generated programs give the same events and states on Stoker's engine and on Ignite's.
 
-The differences that docs/migrating.md lists are evened out, each where it says "Difference".
+The differences that docs/migrating/ignite.md lists are evened out, each where it says "Difference".
 """
 
 import collections
