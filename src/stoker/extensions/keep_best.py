@@ -242,7 +242,7 @@ class KeepBest(Monitor):
                 return tensors.load(path, path)  # type: ignore[no-any-return]
             from safetensors.torch import load_file
 
-            return load_file(path)
+            return dict(load_file(path))
         warn(
             f"{self.name} cannot restore the best model, which was found before the script had "
             f"restore=True. Load it from {self.paths[0]}."
