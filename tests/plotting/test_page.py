@@ -253,7 +253,8 @@ def test_a_finger_zooms_by_a_drag_and_by_a_pinch(tmp_path, open_page):
 
     touch((0.2, 0.6))
     assert ends_of(panel) == pytest.approx([20, 60], abs=1)
-    panel.get_by_text("Reset zoom").tap()
+    panel.get_by_text("Reset zoom").click()  # Chromium may drop a tap straight after a swipe.
+    assert ends_of(panel) == pytest.approx([0, 100], abs=1)
     touch((0.4, 0.1), (0.6, 0.9))
     assert ends_of(panel) == pytest.approx([37.5, 62.5], abs=1.5)
     assert page.evaluate("visualViewport.scale") == 1

@@ -24,7 +24,7 @@ from stoker import Engine, Events, load_checkpoint, read_log, sinks
 from stoker.cli.main import main
 from stoker.extensions import Checkpoint, LogReport
 from stoker.media import Text
-from stoker.storage import mirror, retries, scratch
+from stoker.storage import retries, scratch
 from stoker.storage.budget import TimeBudget
 
 
@@ -59,12 +59,8 @@ def new_machine(monkeypatch, tmp_path):
 
 @pytest.fixture
 def always_busy(monkeypatch):
-    """The mirror has no time to send a grown file whole."""
-
-    class Spent(TimeBudget):
-        spent = True
-
-    monkeypatch.setattr(mirror, "TimeBudget", Spent)
+    """There is no time to rewrite a grown file, or to send it whole."""
+    monkeypatch.setattr(TimeBudget, "spent", True)
 
 
 def names_at(bucket, url):

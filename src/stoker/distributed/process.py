@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 
 import torch
 from torch import distributed
@@ -83,3 +84,6 @@ def _device() -> torch.device:
 def _leave(process: int) -> None:
     if os.getpid() == process and is_joined():
         distributed.destroy_process_group()
+        # A model may keep gloo's threads alive. One that asks for the GIL while Python shuts down,
+        # to free the last collective's tensors, aborts the process. So let them have it now.
+        time.sleep(0.1)
