@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+
+from benchmarks.loopback import LoopbackServer
 
 BUCKET = "bucket"
 ENVIRONMENT = {
@@ -80,33 +81,19 @@ def server():
             process.wait()
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(LoopbackServer):
     """Calls `fault(method, path)` for each request, which may wait, and returns None or one of:
 
     "error": status 500, "refuse": status 403, "drop": the connection is closed. None of these
     reaches the server. "lose": it does, but its answer is lost. "tear": half of the answer comes.
     """
 
-    daemon_threads = True
-
     def __init__(self, endpoint):
-        super().__init__(("127.0.0.1", 0), _Forwarding)
+        super().__init__(_Forwarding)
         self.target = endpoint.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda method, path: None
         self.requests = []  # The method, the path, and the bytes sent.
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):  # Clients are killed on purpose.
-            super().handle_error(request, client_address)
 
 
 class _Forwarding(BaseHTTPRequestHandler):

@@ -7,11 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from benchmarks.loopback import LoopbackServer
 
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -92,29 +93,15 @@ class MLflowServer:
             self.process = None
 
 
-class WandBServer(ThreadingHTTPServer):
+class WandBServer(LoopbackServer):
     """Answers what W&B's client asks to start, resume and stream a run. W&B's own is not public.
 
     `runs` has each run's `name`, its `history` by line number, its `summary` and its `exitcode`.
     """
 
-    daemon_threads = True
-
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _WandBRequest)
+        super().__init__(_WandBRequest)
         self.uri, self.runs = f"http://127.0.0.1:{self.server_port}", {}
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):  # Clients are killed on purpose.
-            super().handle_error(request, client_address)
 
     @staticmethod
     def environment(uri):

@@ -56,8 +56,9 @@ class Report:
     def write(self) -> None:
         with self.runs:
             runs = self.runs.read()
-            self._check_keys(runs)
-            self._draw(runs, [_media_logs(run) for run in runs], is_live=False)
+            media_logs = [_media_logs(run) for run in runs]
+            self._check_keys(runs, media_logs)
+            self._draw(runs, media_logs, is_live=False)
         print(f"Wrote {self._output}", flush=True)
 
     def watch(self) -> None:
@@ -85,13 +86,13 @@ class Report:
                 self._draw(runs, media_logs, is_live=True)
                 self._drawn = state
             if is_first:
-                self._check_keys(runs)
+                self._check_keys(runs, media_logs)
         except ValueError as error:
             self._drawn = state
             self.runs.warn_once(str(error))
 
-    def _check_keys(self, runs: list[LoadedRun]) -> None:
-        media = [e.metadata["key"] for r in runs for log in _media_logs(r) for e in log.entries()]
+    def _check_keys(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]]) -> None:
+        media = [e.metadata["key"] for logs in media_logs for log in logs for e in log.entries()]
         check_keys(self._keys, self._goals, [*(key for r in runs for key in r.log.keys), *media])
 
     def _draw(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]], is_live: bool) -> None:

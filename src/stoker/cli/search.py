@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path, PurePosixPath
 
-from stoker.log.reader import is_log_or_record
+from stoker.log.reader import TRAINER_STATE, is_log_or_record
 from stoker.plotting.sweep import natural_order
 from stoker.storage.folder import RECORD
 from stoker.storage.mirror import EARLIER, Mirror
@@ -16,8 +16,7 @@ from stoker.storage.workers import for_each
 TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
 """Hugging Face's Trainer copies the whole log so far into each of these folders."""
 
-_TRAINER_STATE = "trainer_state.json"
-_SURELY_LOG = re.compile(rf"log([-_.]?\d[\d.]*)?(\.jsonl?|\.ya?ml)?|{_TRAINER_STATE}")
+_SURELY_LOG = re.compile(rf"log([-_.]?\d[\d.]*)?(\.jsonl?|\.ya?ml)?|{TRAINER_STATE}")
 _PERHAPS_LOG = re.compile(r"(?i)(?!\.).*\.([ct]sv|jsonl?)|log[-_.].*")
 _COUNTER = re.compile(rb"\b(epoch|iteration|step|global_step)[\"']?\s*[,;:\t\n]")
 

@@ -28,9 +28,8 @@ def mirroring(mirror: Mirror, ranks: Ranks, is_paused: bool) -> Iterator[None]:
             _send_after_error(mirror)
             raise
         ranks.coordinator.run_on_all("the run's files", lambda: _send(mirror))
-        if (
-            ranks.coordinator.size > 1
-        ):  # For what the script does next, such as loading the best model.
+        if ranks.coordinator.size > 1:
+            # For what the script does next, such as loading the best model.
             ranks.coordinator.run_on_all("the run's files", mirror.pull)
     finally:
         mirror.runs -= 1

@@ -221,7 +221,8 @@ class KeepBest(Monitor):
             return
         reshard([self._model])
         if is_shared:  # Ranks need not share a disk.
-            present, state = bare_state(self._model), bare_state(self._model)
+            state = bare_state(self._model)
+            present = dict(state)
             state.clear()  # It keeps the layers' versions.
             for name in names:
                 box = [weights and weights[name]]

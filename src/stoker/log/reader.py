@@ -23,7 +23,7 @@ from stoker.storage.tables import from_lines, to_lines
 _USUAL = ("log", "log.jsonl", "log.json")
 _LIKELY = re.compile(r"(?!\.).*\.jsonl?|log(?:[-_.\d][^.]*)?(?:\.\d+)?(?:\.ya?ml)?", re.IGNORECASE)
 _OTHER_SUFFIXES = (".csv", ".txt", ".png", ".svg", ".pdf", ".html", ".pt", ".log")
-_TRAINER_STATE, _USUAL_TABLES = "trainer_state.json", ("log.csv", "metrics.csv")
+TRAINER_STATE, _USUAL_TABLES = "trainer_state.json", ("log.csv", "metrics.csv")
 _TABLE = re.compile(r"(?!\.)[^/]*\.(?:csv|tsv|log)", re.IGNORECASE)  # Keras suggests training.log.
 _YAML_LIST = re.compile(r"(?:[ ]*(?:#.*|---.*)?\n)*+- ")
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -120,7 +120,7 @@ def _find(path: Path) -> Path:
     found = logs_in(path)
     # Settings are often kept beside a log, as in args.json.
     found = list(filter(_is_named_log, found)) or found
-    found = [log for log in found if log.name != _TRAINER_STATE] or found
+    found = [log for log in found if log.name != TRAINER_STATE] or found
     # Of the files of a template such as "log_{epoch}", the largest has all rows.
     if len({re.sub(r"[\d.]+", "0", log.name) for log in found}) == 1 and not _is_table(found[0]):
         return max(found, key=lambda log: log.stat().st_size)
@@ -129,7 +129,7 @@ def _find(path: Path) -> Path:
     if found:
         names = [log.name for log in found[:8]]
         raise ValueError(f"{path} holds several logs, {names}. Name one, such as {found[0]}.")
-    usual = (*_USUAL, _TRAINER_STATE, *_USUAL_TABLES)
+    usual = (*_USUAL, TRAINER_STATE, *_USUAL_TABLES)
     below = sorted(log for name in usual for log in path.glob(f"*/{name}") if log.is_file())
     # Of a `Trainer`'s checkpoints, the last has the largest.
     log = max(below, key=lambda log: log.stat().st_size, default=None)
@@ -151,7 +151,7 @@ def logs_in(folder: Path) -> list[Path]:
 
 
 def _is_named_log(file: Path) -> bool:
-    is_named = "log" in file.stem.lower() or file.suffix == ".jsonl" or file.name == _TRAINER_STATE
+    is_named = "log" in file.stem.lower() or file.suffix == ".jsonl" or file.name == TRAINER_STATE
     return is_named and not _TABLE.fullmatch(file.name)
 
 
