@@ -28,14 +28,14 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_style: null
+            docstring_section_style: list
             extensions: [docs/docstrings.py]
-            filters: ["!^_", "^__call__$"]
-            heading_level: 3
-            members_order: __all__
+            members: [] # A page lists those that are public.
             merge_init_into_class: true
+            separate_signature: true
             show_bases: false
-            show_root_toc_entry: false
+            show_root_full_path: false
+            show_root_heading: true
             show_source: false
 
 nav:
@@ -63,7 +63,6 @@ nav:
       - Chainer: migrating/chainer.md
   - Reference:
       - reference.md
-      - api.md
       - handlers.md
       - reports.md
       - training.md

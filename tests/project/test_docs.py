@@ -44,7 +44,8 @@ def test_links_lead_somewhere(page):
             h.lower().replace(" ", "-").replace(".", "")
             for h in re.findall(r"^#+ (.*)", target, re.M)
         ]
-        assert not anchor or anchor in headings
+        names = re.findall(r"^::: (.*)", target, re.M)
+        assert not anchor or anchor in headings + names
 
 
 def call_of(name, value):
