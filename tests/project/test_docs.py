@@ -1,12 +1,12 @@
 """The code in the README and the docs runs, and prints what the pages say."""
 
-import enum
-import importlib
 import inspect
+import pkgutil
 import re
 
 import manual
 import pytest
+import yaml
 from parts import ROOT
 
 import stoker
@@ -48,28 +48,26 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings + names
 
 
-def call_of(name, value):
-    """The name, with its arguments if users call it."""
-    if name == "RemovableEventHandle" or issubclass(
-        value if isinstance(value, type) else object, enum.Enum | Exception
-    ):
-        return name
-    signature = inspect.signature(value)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
-    return name + re.sub(r"<function .*?>", "...", text).replace("'", '"')
+def shown_in_the_reference():
+    """Each name that a page takes from the docstrings, with the members that it lists."""
+    text = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    return [
+        (name, (yaml.safe_load(options) or {}).get("options", {}).get("members", []))
+        for name, options in re.findall(r"^::: (.*)\n((?: +.*\n)*)", text, re.M)
+    ]
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_reference_has_every_public_name_with_its_arguments(name):
-    module, text = importlib.import_module(name), (ROOT / "docs/reference.md").read_text()
-    section = text.split(f"## {name}\n")[1].split("\n## ")[0]
-    values = {each: getattr(module, each) for each in module.__all__}
-    expected = [call_of(*each) for each in values.items() if not inspect.ismodule(each[1])]
-    assert re.findall(r"^\| `([^`]*)` \|", section, re.M) == expected
+def test_the_reference_shows_each_public_name_once():
+    names = [
+        f"{module}.{name}" for module in PUBLIC for name in pkgutil.resolve_name(module).__all__
+    ]
+    shown = [name for name, _ in shown_in_the_reference()]
+    assert [name for name in names if name not in PUBLIC and shown.count(name) != 1] == []
 
 
 def test_the_reference_has_every_member_of_an_engine():
-    text = (ROOT / "docs/reference.md").read_text()
-    members = [name for name in dir(stoker.Engine(lambda batch: None)) if name[0] != "_"]
-    assert [name for name in members if f"`{name}`" not in text] == []
+    members = {name for name in dir(stoker.Engine(lambda batch: None)) if name[0] != "_"}
+    not_public = re.findall(
+        r"`(\w+)`", (ROOT / "docs/reference.md").read_text().split("An engine's")[1]
+    )
+    assert members - {*dict(shown_in_the_reference())["stoker.Engine"], *not_public} == set()
