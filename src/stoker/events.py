@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from numbers import Real
 from typing import Any, TypeGuard
@@ -100,7 +100,8 @@ class Event:
         if periodic:
             narrow = _periodic(every, before, after)
         elif once is not None:
-            narrow = _listed(once)
+            counts = once if isinstance(once, Sequence) and once else [once]
+            narrow = Listed([whole_number("once", count, 1) for count in counts])
         elif event_filter is not None:
             narrow = _checked(event_filter)
         return FilteredEvent(self, narrow, self.priority if priority is None else priority)
@@ -134,7 +135,7 @@ class FilteredEvent(Event):
         self.filter, self.priority = narrow, priority
 
 
-class EventsList:
+class EventsList(Sequence[Event]):
     """Several events, joined by `|`."""
 
     def __init__(self, *events: Event) -> None:
@@ -146,13 +147,10 @@ class EventsList:
             raise TypeError(f"only events can be joined with |, and {describe(other)} is not one.")
         return EventsList(*self._events, *others)
 
-    def __iter__(self) -> Iterator[Event]:
-        return iter(self._events)
-
     def __len__(self) -> int:
         return len(self._events)
 
-    def __getitem__(self, index: int) -> Event:
+    def __getitem__(self, index: Any) -> Any:
         return self._events[index]
 
     def __repr__(self) -> str:
@@ -220,11 +218,6 @@ def _periodic(every: int | None, before: int | None, after: int | None) -> Filte
         return None if step == 1 else Periodic(step)
     first = 1 if after is None else whole_number("after", after, 0) + 1
     return Periodic(step, first, math.inf if before is None else whole_number("before", before, 0))
-
-
-def _listed(once: int | Sequence[int]) -> Filter:
-    counts = once if isinstance(once, Sequence) and once else [once]
-    return Listed([whole_number("once", count, 1) for count in counts])
 
 
 def _checked(event_filter: Filter) -> Filter:

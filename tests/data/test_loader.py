@@ -144,5 +144,5 @@ def test_set_epoch_reaches_the_sampler_and_a_dataset_in_persistent_workers(worke
 def test_slips_are_explained():
     with pytest.raises(TypeError, match="seed= is 1.5, not a whole number"):
         DataLoader([0], seed=1.5)
-    with pytest.raises(ValueError, match="from 0 up, not -1"):
+    with pytest.raises(ValueError, match="epoch= is -1, but must be a whole number from 0 up"):
         DataLoader([0]).set_epoch(-1)

@@ -247,6 +247,19 @@ def test_an_extension_that_is_removed_during_an_event_is_not_called_after_its_cl
     assert recorder.seen == ["start", "close"]
 
 
+def test_an_extension_of_length_0_owns_the_handlers_that_it_adds():
+    class Buffer(Extension):
+        def __len__(self):
+            return 0
+
+        def attach(self, engine):
+            engine.add_event_handler(Events.STARTED, print)
+
+    trainer = echo()
+    trainer.add_event_handler(Events.COMPLETED, Buffer()).remove()
+    assert trainer.handlers() == []
+
+
 def test_an_extension_may_attach_another():
     class Bundle(Extension):
         def attach(self, engine):

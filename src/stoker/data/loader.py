@@ -1,6 +1,7 @@
 """A `DataLoader` whose batches depend on its seed, the epoch and their number, and nothing else."""
 
 import copy
+import functools
 import operator
 from typing import Any, TypeVar
 
@@ -101,7 +102,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
             num_workers=self.num_workers,
             persistent_workers=persistent,
             prefetch_factor=self.prefetch_factor if self.num_workers else None,
-            worker_init_fn=seeding.WorkerInit(self.worker_init_fn),
+            worker_init_fn=functools.partial(seeding.init_worker, self.worker_init_fn),
             multiprocessing_context=self.multiprocessing_context,
             pin_memory=self.pin_memory,
             timeout=self.timeout,

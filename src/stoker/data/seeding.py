@@ -1,10 +1,9 @@
 """The state, datasets and sampler through which `DataLoader` seeds each batch."""
 
 import itertools
-import operator
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from stoker.messages import describe
+from stoker.arguments import whole_number
 from stoker.rng import host_rng_state, set_host_rng_state
 
 _DRAW_ONCE = (
@@ -38,9 +37,7 @@ class Passes:
         self._was_set = False
 
     def set_epoch(self, epoch: int) -> None:
-        if not hasattr(epoch, "__index__") or operator.index(epoch) < 0:
-            raise ValueError(f"set_epoch takes a whole number from 0 up, not {describe(epoch)}.")
-        self.upcoming, self._was_set = (operator.index(epoch), 0), True
+        self.upcoming, self._was_set = (whole_number("epoch", epoch, 0), 0), True
 
     def begin(self) -> tuple[int, int]:
         epoch, repeat = self.upcoming
@@ -137,25 +134,18 @@ class BatchKeySampler:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[BatchKey]:
-        for number, indices in enumerate(self._draw()):
-            if number >= self.first or number == self.again:
-                yield BatchKey(indices, self.seeds, number, self.epoch)
-
-    def _draw(self) -> Iterator[Any]:
         sampler = self.sampler
+        inner = sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
         with seeded(self.order, 0):
             batches = iter(sampler)
             indices = next(batches, _END)
-        inner = sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
-        for number in itertools.count(1):
-            if indices is _END:
-                return
-            yield indices
-            if type(inner) in _DRAW_ONCE:
+        number = 0
+        while indices is not _END:
+            if number >= self.first or number == self.again:
+                yield BatchKey(indices, self.seeds, number, self.epoch)
+            number += 1
+            with nullcontext() if type(inner) in _DRAW_ONCE else seeded(self.order, number):
                 indices = next(batches, _END)
-            else:
-                with seeded(self.order, number):
-                    indices = next(batches, _END)
 
 
 class SeededMapDataset(torch_data.Dataset[Any]):
@@ -207,17 +197,12 @@ class SeededIterableDataset(torch_data.IterableDataset[Any]):
                 return
 
 
-class WorkerInit:
-    """A `worker_init_fn` that shows the user's dataset, not ours, in `get_worker_info()`."""
-
-    def __init__(self, init: Callable[[int], object] | None) -> None:
-        self._init = init
-
-    def __call__(self, worker: int) -> None:
-        info: Any = torch_data.get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self._init is not None:
-            self._init(worker)
+def init_worker(init: Callable[[int], object] | None, worker: int) -> None:
+    """Show the user's dataset, not ours, in `get_worker_info()`, and call their function."""
+    info: Any = torch_data.get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if init is not None:
+        init(worker)
 
 
 def no_collate(batch: Any) -> Any:

@@ -47,7 +47,7 @@ def start_pass(data: Iterable[Any]) -> Iterator[Any]:
         return iter(data)
     with ExitStack() as undo:
         undo.callback(setattr, data, "worker_init_fn", data.worker_init_fn)
-        data.worker_init_fn = _IgnoreSignals(data.worker_init_fn)
+        data.worker_init_fn = functools.partial(_ignore_signals, data.worker_init_fn)
         if os.name == "posix":
             method = (data.multiprocessing_context or multiprocessing).get_start_method()
             undo.enter_context(_signals_blocked(method))
@@ -89,21 +89,16 @@ def _own_fork_server(module: Any, process: int) -> Any:
     return server
 
 
-class _IgnoreSignals:
-    """A `worker_init_fn` that also calls the user's."""
-
-    def __init__(self, init: Callable[[int], object] | None) -> None:
-        self._init = init
-
-    def __call__(self, worker: int) -> None:
-        for number in SIGNALS:
-            # Not SIG_IGN, which the programs that a dataset starts would inherit.
-            signal.signal(number, lambda number, frame: None)
-        if os.name == "posix":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        threading.Thread(target=_follow_parent, daemon=True).start()
-        if self._init is not None:
-            self._init(worker)
+def _ignore_signals(init: Callable[[int], object] | None, worker: int) -> None:
+    """A `worker_init_fn`, once it is given the user's."""
+    for number in SIGNALS:
+        # Not SIG_IGN, which the programs that a dataset starts would inherit.
+        signal.signal(number, lambda number, frame: None)
+    if os.name == "posix":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    if init is not None:
+        init(worker)
 
 
 def _follow_parent() -> None:

@@ -2,13 +2,17 @@
 
 import atexit
 import os
+import re
 import time
 
 import torch
 from torch import distributed
 
-from stoker.distributed import gloo, slurm
+from stoker.distributed import gloo
 from stoker.distributed.barrier import unused_prefix
+
+_PORTS = range(15000, 30000)
+"""Below those that Linux hands out to clients."""
 
 
 def setup() -> torch.device:
@@ -23,7 +27,7 @@ def setup() -> torch.device:
             model = DistributedDataParallel(model)
     """
     if not _is_launched() and not is_joined():
-        os.environ.update(slurm.launch_variables(os.environ))
+        os.environ.update(_slurm_variables())
     device = _device()
     if _is_launched() and not is_joined():
         store, number, size = next(distributed.rendezvous("env://"))
@@ -58,6 +62,33 @@ def is_joined() -> bool:
 
 def _is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _slurm_variables() -> dict[str, str]:
+    """Those that `torchrun` would have set. There are none unless `srun` has started several tasks.
+
+    `SLURM_NTASKS` would not tell: a batch script has it too, and so has the shell of `srun --pty`.
+    """
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or "SLURM_PTY_PORT" in os.environ:
+        return {}
+    # Jobs that share a node often have consecutive numbers, as the steps of one job have.
+    step = 101 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
+    return {
+        "RANK": os.environ["SLURM_PROCID"],
+        "LOCAL_RANK": os.environ["SLURM_LOCALID"],
+        "WORLD_SIZE": os.environ["SLURM_STEP_NUM_TASKS"],
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR")
+        or _first_host(os.environ["SLURM_STEP_NODELIST"]),
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(_PORTS[step % len(_PORTS)]),
+    }
+
+
+def _first_host(hosts: str) -> str:
+    """
+    >>> _first_host("rack[2-3]-gpu[08-11,14],login")
+    'rack2-gpu08'
+    """
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def _device() -> torch.device:

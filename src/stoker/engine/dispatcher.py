@@ -10,8 +10,8 @@ from stoker.engine.binding import Call, check_handler, prepare_call
 from stoker.engine.extension import Extension
 from stoker.engine.handlers import HandlerEntry, HandlerList
 from stoker.engine.state import State
-from stoker.engine.triggers import Point, invalid_trigger, points_of
-from stoker.events import ITERATION_EVENTS, Events, Priority, is_event, is_priority, split_events
+from stoker.engine.triggers import Point, invalid_trigger, is_event_or_name, points_of
+from stoker.events import ITERATION_EVENTS, Events, Priority, is_priority
 from stoker.messages import describe, name_of, suggestion
 from stoker.reporting.reports import Reports, Scope
 
@@ -24,8 +24,8 @@ Around = Callable[[str], AbstractContextManager[Any]]
 class Dispatcher:
     """`engine.dispatcher`. It is given the engine at each call, so that the two form no cycle."""
 
-    def __init__(self, reports: Reports, engine_type: type) -> None:
-        self._reports, self._engine_type = reports, engine_type
+    def __init__(self, reports: Reports) -> None:
+        self._reports = reports
         self.events: dict[Any, HandlerList] = {
             event: HandlerList(event, State.event_to_attr.get(event)) for event in Events
         }
@@ -42,7 +42,7 @@ class Dispatcher:
         if not isinstance(event_to_attr, Mapping | None):
             raise ValueError(f"event_to_attr is {describe(event_to_attr)}, not a dictionary.")
         for event in events:
-            if not isinstance(event, str) and not is_event(event):
+            if not is_event_or_name(event):
                 raise TypeError(
                     f"register_events takes strings or members of an EventEnum, not "
                     f"{describe(event)}. Unpack a class: register_events(*MyEvents)."
@@ -68,11 +68,9 @@ class Dispatcher:
         check_handler(_name(points[0].event), handler, args, kwargs)
         # One preparation, and so one warning, for all the events that bring no value.
         kinds = [point.event if self.events[point.event].has_value else None for point in points]
-        calls = {
-            kind: prepare_call(kind, handler, args, kwargs, self._engine_type)
-            for kind in dict.fromkeys(kinds)
-        }
-        owner, first = self.attaching or _extension_of(handler), self._serial + 1
+        calls = {kind: prepare_call(kind, handler, args, kwargs) for kind in dict.fromkeys(kinds)}
+        owner = _extension_of(handler) if self.attaching is None else self.attaching
+        first = self._serial + 1
         for index, (point, kind) in enumerate(zip(points, kinds, strict=True)):
             self._serial += index == 0 or point.unit is None
             priority = _priority_of(handler) if point.priority is None else point.priority
@@ -84,13 +82,13 @@ class Dispatcher:
 
     def remove(self, unwanted: Callable[[HandlerEntry], bool]) -> None:
         for handlers in self.events.values():
-            handlers.remove(unwanted)
+            if any(map(unwanted, handlers.entries)):
+                # A new list, so that an event that is firing misses no entry.
+                handlers.entries = [entry for entry in handlers.entries if not unwanted(entry)]
 
     def entries(self, trigger: Any = None) -> list[HandlerEntry]:
         """Those on the events of this trigger, or all of them."""
-        events = list(self.events) if trigger is None else split_events(trigger)
-        if isinstance(trigger, tuple | list):
-            events = [point.event for point in points_of(trigger)]
+        events = self.events if trigger is None else [point.event for point in points_of(trigger)]
         return [entry for e in events if e in self.events for entry in self.events[e].entries]
 
     @contextmanager
@@ -149,6 +147,13 @@ class Dispatcher:
         finally:
             reports.scope, self.caller, self._deferred = outer_scope, outer_caller, outer_deferred
 
+    def fire_aside(self, engine: Any, event: Any, only: list[HandlerEntry] | None = None) -> None:
+        """Fire an event if it is registered, and leave `engine.last_event_name` as it was."""
+        if event in self.events:
+            last = engine.last_event_name
+            self.fire(engine, self.events[event], only=only)
+            engine.last_event_name = last
+
     def defer(self, engine: Any, callback: Callable[[Any], object]) -> None:
         if self._deferred is None:
             callback(engine)
@@ -174,7 +179,7 @@ class Dispatcher:
 
     def handlers_of(self, event: Any) -> HandlerList:
         """Raises unless the event is registered."""
-        if not isinstance(event, str) and not is_event(event):
+        if not is_event_or_name(event):
             order = " The event comes first: @engine.on(event), add_event_handler(event, handler)."
             raise ValueError(invalid_trigger(event) + (order if callable(event) else ""))
         if event not in self.events:

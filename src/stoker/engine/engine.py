@@ -4,21 +4,19 @@ import inspect
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stoker.engine.control import Reason, RunControl, StopRequest
-from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.control import Reason, StopRequest
 from stoker.engine.extension import Extension
 from stoker.engine.extension_list import ExtensionList, check_extension
 from stoker.engine.fetcher import check_data, is_inside_run, reading
 from stoker.engine.handlers import HandlerInfo, RemovableEventHandle
 from stoker.engine.hook import RunHook
-from stoker.engine.limits import load_position, plan_run, save_position
+from stoker.engine.limits import Limits, load_position, plan_run, save_position
 from stoker.engine.live_arguments import LiveState
 from stoker.engine.loop import Loop, Pausable
-from stoker.engine.loop_state import LoopState
 from stoker.engine.mirroring import accept, mirroring
 from stoker.engine.ranks import Ranks
 from stoker.engine.short_run import shorten
@@ -26,7 +24,7 @@ from stoker.engine.state import State, Unstarted
 from stoker.engine.triggers import Trigger
 from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.reporting.reports import Reports, reporting_to
+from stoker.reporting.reports import reporting_to
 from stoker.reporting.routes import Listener, Source
 from stoker.storage import checkpoints, disk
 from stoker.storage.config import plain_config
@@ -37,17 +35,12 @@ from stoker.verification import current_plan
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-class _RequestFlag:
+def _request_flag(reason: Reason) -> Any:
     """Shows one of the control's requests as an attribute of the engine, as Ignite has them."""
-
-    def __init__(self, reason: Reason) -> None:
-        self._reason = reason
-
-    def __get__(self, engine: "Engine | None", owner: type) -> bool | str:
-        return engine is not None and engine.control.get(self._reason)
-
-    def __set__(self, engine: "Engine", value: bool | str) -> None:
-        engine.control.request(self._reason, value)
+    return property(
+        lambda engine: engine.control.get(reason),
+        lambda engine, value: engine.control.request(reason, value),
+    )
 
 
 class Engine:
@@ -62,9 +55,9 @@ class Engine:
     {'double': 4.0}
     """
 
-    should_terminate = _RequestFlag("stop")
-    should_terminate_single_epoch = _RequestFlag("end_epoch")
-    should_interrupt = _RequestFlag("pause")
+    should_terminate = _request_flag("stop")
+    should_terminate_single_epoch = _request_flag("end_epoch")
+    should_interrupt = _request_flag("pause")
 
     def __init__(
         self,
@@ -79,21 +72,17 @@ class Engine:
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
         self.files, self._plan = RunFolder(out), current_plan()
         if self._plan is not None and self.out is not None:
-            place = Path(self.files.location) if self.files.mirror else self.files.root
-            self.files = RunFolder(self._plan.redirect(place))
+            folder = Path(self.files.location) if self.files.mirror else self.files.root
+            self.files = RunFolder(self._plan.redirect(folder))
         self.state_dict_user_keys: list[str] = []
         """Append the names of your own attributes of the state, to have them saved."""
 
         self._config = plain_config(config)
         self.run_record = RunRecord(config=self._config)
-        reports, loop_state = Reports(self.state), LoopState(self.state)
-        self.dispatcher = Dispatcher(reports, Engine)
-        self.control = RunControl(loop_state, self.dispatcher.wake)
-        self.extensions = ExtensionList(self.dispatcher, reports.routes, self.files)
-        self.ranks = Ranks(self.control, self.dispatcher, reports, alone)
-        self.loop = Loop(
-            process_function, loop_state, reports, self.control, self.dispatcher, self.extensions
-        )
+        self.loop = Loop(process_function, self.state)
+        self.dispatcher, self.control = self.loop.dispatcher, self.loop.control
+        self.extensions = ExtensionList(self.dispatcher, self.loop.reports.routes, self.files)
+        self.ranks = Ranks(self.loop, self.extensions, alone)
         self._generator: Pausable | None = None  # The loop's. It outlives a pause.
 
     def run(
@@ -115,18 +104,22 @@ class Engine:
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
+        limits, is_paused = (max_epochs, max_iters, epoch_length), self._generator is not None
         if self._plan is not None and self.loop.may_be_shortened:
-            limits = shorten(self, self._plan, data, (max_epochs, max_iters, epoch_length))
-            max_epochs, max_iters, epoch_length = limits
-        if self._generator is None:
-            self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
-        with self.ranks.joined(self.loop.step, self.extensions):
+            limits = shorten(self, self._plan, data, limits)
+        if not is_paused:
+            self.loop.hook = getattr(self.extensions.saver, "run_hook", RunHook())
+        with self.ranks.joined():
             self.files.is_writer = self.ranks.is_writer
             try:
-                with self._mirroring(), self.loop.hook.enclose(self):
-                    if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
+                with (
+                    mirroring(self.files.mirror, self.ranks, is_paused),
+                    self.loop.hook.enclose(self),
+                ):
+                    if run := self._prepare_run(data, limits):
+                        record = recording(self.files, self.run_record)
                         with (
-                            self._recording(),
+                            record if self._keeps_record() else nullcontext(),
                             reporting_to(self.loop.reports),
                             reading(self.state.dataloader),
                         ):
@@ -192,17 +185,13 @@ class Engine:
 
     def has_event_handler(self, handler: Callable[..., Any], event_name: Any = None) -> bool:
         is_extension = event_name is None and handler in self.extensions
-        return is_extension or any(
-            e.handler == handler for e in self.dispatcher.entries(event_name)
-        )
+        return is_extension or bool(self._serials(handler, event_name))
 
     def remove_event_handler(self, handler: Callable[..., Any], event_name: Any) -> None:
         """Remove a handler, or one equal to it, from the event. An extension is detached whole."""
         if isinstance(handler, Extension) and handler in self.extensions:
             self.extensions.remove(handler)
-        elif serials := {
-            e.serial for e in self.dispatcher.entries(event_name) if e.handler == handler
-        }:
+        elif serials := self._serials(handler, event_name):
             self.dispatcher.remove(lambda entry: entry.serial in serials)
         else:
             raise ValueError(
@@ -282,7 +271,10 @@ class Engine:
         """Read by Ignite's progress bar."""
         return list(self.dispatcher.events)
 
-    def _prepare_run(self, data: Iterable[Any] | None, *limits: int | None) -> Pausable | None:
+    def _serials(self, handler: object, trigger: Any) -> set[int]:
+        return {e.serial for e in self.dispatcher.entries(trigger) if e.handler == handler}
+
+    def _prepare_run(self, data: Iterable[Any] | None, limits: Limits) -> Pausable | None:
         """The paused run, or a new one. None if a saved run turns out to have finished."""
         state, loop, is_paused = self.state, self.loop, self._generator is not None
         resumes = not is_paused and loop.hook.has_saved_run(self)
@@ -297,7 +289,7 @@ class Engine:
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         length = loop.fetcher.iterations_in(data)
         restarts = plan_run(
-            state, data, *limits, pass_length=length, paused=is_paused, may_be_empty=is_shared
+            state, data, limits, pass_length=length, paused=is_paused, may_be_empty=is_shared
         )
         loop.state.counters = state  # The user may have replaced it.
         loop.reports.follow(state)
@@ -306,38 +298,39 @@ class Engine:
             self._generator.close()
         if not loop.fetcher.keeps_data:
             state.dataloader = data
-        if self._generator is None:
-            start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
-            self._begin_record(start)
-            self.files.start(start == "fresh")
-            loop.reset(start == "fresh")
-            goes_on = loop.hook.restore(self, data)
-            has_finished = self.run_record.status != "running"
-            if self.files.mirror is not None:
-                is_own = self.files.is_claimed() or self._keeps_record()
-                accept(self.files.mirror, self.ranks.coordinator, is_own, goes_on, has_finished)
-            if not goes_on:
-                if has_finished:
-                    self.extensions.call_each(lambda it: it.after_loading_finished_run(self))
-                return None
-            if (self.files.earlier_record or {}).get("id") == self.run_record.id:
-                self.files.earlier_record = None
-            if self._keeps_record():
-                limit = state.max_epochs if state.max_iters is None else state.max_iters
-                self.run_record.add_start(state.iteration, limit, self.files)
-            self._generator = self._run_and_close()
+        start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
+        if self._generator is None and not self._start(data, start):
+            return None
         verb = "goes on" if state.iteration else "starts"
         self.logger.info("Run %s at iteration %d.", verb, state.iteration)
         return self._generator
 
-    def _begin_record(self, start: Start) -> None:
+    def _start(self, data: Iterable[Any] | None, start: Start) -> bool:
+        """Begin the run's record, and restore a saved run. False if that has nothing left to do."""
+        state, files = self.state, self.files
         earlier, self.run_record = self.run_record, RunRecord(start, self._config)
-        found = read_record(self.files.root) if self._keeps_record() else None
-        self.files.earlier_record = found
+        found = files.earlier_record = read_record(files.root) if self._keeps_record() else None
         if start == "continued":
-            self.run_record.load_state_dict(
-                found if found and not earlier.starts else earlier.state_dict()
-            )
+            saved = found if found and not earlier.starts else earlier.state_dict()
+            self.run_record.load_state_dict(saved)
+        files.start(start == "fresh")
+        self.loop.reset(start == "fresh")
+        goes_on = self.loop.hook.restore(self, data)
+        has_finished = self.run_record.status != "running"
+        if files.mirror is not None:
+            is_own = files.is_claimed() or self._keeps_record()
+            accept(files.mirror, self.ranks, is_own, goes_on, has_finished)
+        if not goes_on:
+            if has_finished:
+                self.extensions.call_each(lambda it: it.after_loading_finished_run(self))
+            return False
+        if (files.earlier_record or {}).get("id") == self.run_record.id:
+            files.earlier_record = None
+        if self._keeps_record():
+            limit = state.max_epochs if state.max_iters is None else state.max_iters
+            self.run_record.add_start(state.iteration, limit, files)
+        self._generator = self._run_and_close()
+        return True
 
     def _keeps_record(self) -> bool:
         """An evaluator that shares the folder of a training run leaves that run's record alone."""
@@ -345,14 +338,6 @@ class Engine:
             return False
         is_own_folder = self.files.is_claimed() or self._config is not None
         return is_own_folder or not disk.exists(self.files.path(checkpoints.FOLDER))
-
-    def _mirroring(self) -> AbstractContextManager[None]:
-        if self.files.mirror is None:
-            return nullcontext()
-        return mirroring(self.files.mirror, self.ranks, self._generator is not None)
-
-    def _recording(self) -> AbstractContextManager[None]:
-        return recording(self.files, self.run_record) if self._keeps_record() else nullcontext()
 
     def _run_and_close(self) -> Pausable:
         self.extensions.are_running = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension import Extension, Part
@@ -11,8 +11,6 @@ from stoker.events import Events, is_priority
 from stoker.messages import describe
 from stoker.reporting.routes import Routes
 from stoker.storage.folder import RunFolder
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class ExtensionList:
@@ -28,6 +26,11 @@ class ExtensionList:
 
     def __contains__(self, candidate: object) -> bool:
         return any(candidate is extension for extension in self._attached)
+
+    @property
+    def saver(self) -> Extension | None:
+        """The one that has a `run_hook`."""
+        return next((extension for extension in self._attached if extension.run_hook), None)
 
     def add(self, engine: Any, extensions: tuple[Extension, ...], trigger: Trigger | None) -> None:
         for extension in extensions:
@@ -63,9 +66,9 @@ class ExtensionList:
                 calls.callback(action, extension)
                 calls.callback(setattr, self._dispatcher, "caller", extension.name)
 
-    def wrap(self, part: Part, function: Function) -> Function:
+    def wrap(self, part: Part, function: Callable[..., Any]) -> Callable[..., Any]:
         for extension in self._attached:
-            function = cast(Function, extension.wrap(part, function))
+            function = extension.wrap(part, function)
         return function
 
     def _check_fits(self, extension: Extension) -> None:
@@ -76,13 +79,12 @@ class ExtensionList:
             )
         if extension.run_hook and self.are_running:
             raise RuntimeError(f"{kind} must be attached before run() is called.")
-        for other in self._attached:
-            if extension.run_hook and other.run_hook:
-                raise ValueError(
-                    f"this engine has a {type(other).__name__} already, and a run is saved as one "
-                    "whole. Name all the objects in one. To save at other times too, call "
-                    "checkpoint(engine) in a handler."
-                )
+        if extension.run_hook and self.saver is not None:
+            raise ValueError(
+                f"this engine has a {type(self.saver).__name__} already, and a run is saved as one "
+                "whole. Name all the objects in one. To save at other times too, call "
+                "checkpoint(engine) in a handler."
+            )
 
     def _attach(self, engine: Any, extension: Extension) -> None:
         dispatcher, started = self._dispatcher, self._dispatcher.events[Events.STARTED]
@@ -97,10 +99,8 @@ class ExtensionList:
             dispatcher.attaching = outer
         self._attached.append(extension)
         if self.are_running:  # It joins a run that is under way, and still needs its start.
-            event = engine.last_event_name
             own = [e for e in started.entries if e.owner is extension]
-            dispatcher.fire(engine, started, only=own)
-            engine.last_event_name = event
+            dispatcher.fire_aside(engine, Events.STARTED, own)
 
 
 def check_extension(candidate: Any) -> None:

@@ -94,11 +94,6 @@ class HandlerList:
         insort(self.entries, entry, key=lambda entry: entry.order)
         self.skip_until = 0
 
-    def remove(self, unwanted: Callable[[HandlerEntry], bool]) -> None:
-        kept = [entry for entry in self.entries if not unwanted(entry)]
-        if len(kept) < len(self.entries):
-            self.entries = kept  # A new list, so that an event that is firing misses no entry.
-
     def update_skip(self) -> None:
         """Work out the range of counts in which no entry is due."""
         skip_from, skip_until = 0, _NEVER

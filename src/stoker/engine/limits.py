@@ -9,40 +9,33 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from stoker.engine.loop_state import LoopState
 from stoker.engine.state import State, Unstarted
 from stoker.messages import describe
 
+Limits = tuple[Any, Any, Any]
+"""The arguments of `run` that `_LIMITS` names."""
 
-def is_done(state: State, epochs_are_equal: bool = True) -> bool:
-    if state.max_iters is not None and state.iteration >= state.max_iters:
-        return True
-    if state.max_epochs is None:
-        return False
-    if epochs_are_equal and state.epoch_length is not None:
-        length = state.epoch_length
-        return state.epoch >= state.max_epochs or state.iteration >= length * state.max_epochs
-    return state.epoch >= state.max_epochs
+_LIMITS = ("max_epochs", "max_iters", "epoch_length")
+_PLANNED = ("iteration", "epoch", *_LIMITS)
 
 
 def plan_run(
     state: State,
     data: Iterable[Any] | None,
-    max_epochs: int | None,
-    max_iters: int | None,
-    epoch_length: int | None,
+    limits: Limits,
     *,
     pass_length: int | None,
     paused: bool,
     may_be_empty: bool,
 ) -> bool:
     """Set the state up for a call of `run`. True if the run is fresh, False if it goes on."""
-    max_epochs, max_iters = _count("max_epochs", max_epochs), _count("max_iters", max_iters)
-    epoch_length = _count("epoch_length", epoch_length)
+    max_epochs, max_iters, epoch_length = map(_count, _LIMITS, limits)
     plan = State(**{name: getattr(state, name) for name in _PLANNED})
     _move_limit(plan, max_epochs, max_iters)
 
     unlimited = plan.max_epochs is None and plan.max_iters is None
-    fresh = unlimited or (is_done(plan) and not paused)
+    fresh = unlimited or (LoopState(plan).is_done() and not paused)
     if fresh:
         plan.iteration = plan.epoch = 0
         plan.max_iters = max_iters
@@ -100,9 +93,6 @@ def load_position(state: State, saved: Mapping[str, Any], user_keys: list[str]) 
     for key in (*user_keys, "epoch_length", limit):
         setattr(state, key, saved[key])
     state.iteration, state.epoch = iteration, epoch
-
-
-_PLANNED = ("iteration", "epoch", "epoch_length", "max_epochs", "max_iters")
 
 
 def _move_limit(plan: State, max_epochs: int | None, max_iters: int | None) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.engine.limits import is_done
 from stoker.engine.state import State
 
 
@@ -23,7 +22,14 @@ class LoopState:
 
     def is_done(self) -> bool:
         """Between epochs: whether the run has reached its limit."""
-        return is_done(self.counters, self.epochs_are_equal)
+        state = self.counters
+        if state.max_iters is not None and state.iteration >= state.max_iters:
+            return True
+        if state.max_epochs is None:
+            return False
+        length = state.epoch_length if self.epochs_are_equal else None
+        has_all_iterations = length is not None and state.iteration >= length * state.max_epochs
+        return state.epoch >= state.max_epochs or has_all_iterations
 
     def is_last_iteration(self) -> bool:
         """Whether the iteration under way is the last of its epoch."""

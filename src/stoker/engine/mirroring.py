@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker.distributed.coordinator import Coordinator
 from stoker.engine.ranks import Ranks
 from stoker.messages import say
 from stoker.storage.mirror import Mirror
 
 
 @contextmanager
-def mirroring(mirror: Mirror, ranks: Ranks, is_paused: bool) -> Iterator[None]:
+def mirroring(mirror: Mirror | None, ranks: Ranks, is_paused: bool) -> Iterator[None]:
     """The block calls `accept` once the run may write there. An evaluator inside does nothing."""
+    if mirror is None:
+        yield
+        return
     mirror.runs += 1
     try:
         if mirror.runs > 1:
@@ -35,9 +37,7 @@ def mirroring(mirror: Mirror, ranks: Ranks, is_paused: bool) -> Iterator[None]:
         mirror.runs -= 1
 
 
-def accept(
-    mirror: Mirror, coordinator: Coordinator, is_own: bool, goes_on: bool, has_finished: bool
-) -> None:
+def accept(mirror: Mirror, ranks: Ranks, is_own: bool, goes_on: bool, has_finished: bool) -> None:
     """A finished run claims the URL only if it finds something to send. An evaluator never does."""
 
     def claim() -> int | None:
@@ -47,7 +47,7 @@ def accept(
     if mirror.runs == 1:
         mirror.is_owner = mirror.is_owner and is_own
         if goes_on:
-            mirror.start = coordinator.run_on_all("the run's claim", claim)[0]
+            mirror.start = ranks.coordinator.run_on_all("the run's claim", claim)[0]
         mirror.may_send = goes_on or has_finished
 
 
@@ -59,9 +59,8 @@ def _send(mirror: Mirror) -> None:
 
 def _send_after_error(mirror: Mirror) -> None:
     """It must not hide the error. A resume needs no more than the last checkpoint has sent."""
-    if mirror.is_superseded:
-        return
     try:
-        _send(mirror)
+        if not mirror.is_superseded:
+            _send(mirror)
     except (OSError, RuntimeError) as error:
         say(f"The run's latest files were not sent: {error}")

@@ -11,11 +11,9 @@ from stoker.distributed import ddp, gloo, rank, world_size
 from stoker.distributed.barrier import barrier, count_call
 from stoker.distributed.coordinator import Coordinator, connect
 from stoker.distributed.voting import Voting
-from stoker.engine.control import RunControl
-from stoker.engine.dispatcher import Dispatcher
 from stoker.engine.extension_list import ExtensionList
+from stoker.engine.loop import Loop
 from stoker.messages import say, warn
-from stoker.reporting.reports import Reports
 from stoker.reporting.window import Gather, Window, sharing
 
 JOIN_SECONDS = 30.0
@@ -27,11 +25,9 @@ _timed_out: set[str] = set()
 class Ranks:
     """`engine.ranks`: this run's link to the other ranks. Without one, `coordinator.size` is 1."""
 
-    def __init__(
-        self, control: RunControl, dispatcher: Dispatcher, reports: Reports, alone: bool
-    ) -> None:
-        self._control, self._dispatcher, self._reports = control, dispatcher, reports
-        self._alone = alone
+    def __init__(self, loop: Loop, extensions: ExtensionList, alone: bool) -> None:
+        self._loop, self._control = loop, loop.control
+        self._extensions, self._alone = extensions, alone
         self.coordinator = Coordinator()
         self._outer: tuple[Ranks, str] | None = None
         self._uneven: set[str] = set()  # The labels of what some rank lacks.
@@ -49,13 +45,13 @@ class Ranks:
             self._outer = None
 
     @contextmanager
-    def joined(self, step: Any, extensions: ExtensionList) -> Iterator[None]:
+    def joined(self) -> Iterator[None]:
         """Encloses each call of `run`."""
         self._control.called_at = time.monotonic()
         token = sharing.set(None)
         try:
-            if not extensions.are_running:
-                self._join(step, extensions)
+            if not self._extensions.are_running:
+                self._join()
             sharing.set(self.gather_for if self.coordinator.size > 1 else None)
             with voting.watch.watching() if (voting := self._control.voting) else nullcontext():
                 yield
@@ -65,7 +61,7 @@ class Ranks:
             raise
         finally:
             sharing.reset(token)
-            if not extensions.are_running:
+            if not self._extensions.are_running:
                 self.coordinator, self._control.voting = Coordinator(), None
 
     @property
@@ -74,13 +70,13 @@ class Ranks:
         is_own = self.coordinator.size == 1 and (self._alone or not ddp.is_in_uneven_join())
         return rank() == 0 or is_own
 
-    def compare_lengths(self, length: int | None, is_saved: bool) -> None:
+    def compare_lengths(self, length: int | None) -> None:
         """At a run's start. Inside DDP's `join`, ranks whose data may differ go on separately.
 
         One that runs out of data must reach the end of the block, where it stands in for itself in
         the others' steps. So it may not wait for them in any exchange before that.
         """
-        if self._control.voting is None or is_saved:
+        if self._control.voting is None or self._extensions.saver is not None:
             return
         lengths = set(self.coordinator.gather("the length of the data", length))
         if len(lengths) == 1 and None not in lengths:
@@ -106,11 +102,11 @@ class Ranks:
 
         `default` stands for that handler. With "", a window that is no listener is not shared.
         """
-        is_epoch = window is self._reports.epoch
+        is_epoch = window is self._loop.reports.epoch
         if self._outer is not None:
             outer, name = self._outer
             return outer.gather_for(window, name if is_epoch else "")
-        default = self._dispatcher.caller if default is None else default
+        default = self._loop.dispatcher.caller if default is None else default
         label = "the epoch" if is_epoch else self._window_labels().get(id(window), default)
         return functools.partial(self._gather, label) if label and self.all_have(label) else None
 
@@ -119,29 +115,28 @@ class Ranks:
         return self.coordinator.gather(f"the means of {label}", value)
 
     def _window_labels(self) -> dict[int, str]:
-        windows = self._reports.routes.windows()
+        windows = self._loop.reports.routes.windows()
         return {id(window): getattr(owner, "name", "a window") for window, owner in windows}
 
-    def _join(self, step: Any, extensions: ExtensionList) -> None:
+    def _join(self) -> None:
         if self._outer is not None:
             outer, name = self._outer
             self.coordinator = outer.coordinator if outer.all_have(name) else Coordinator()
         elif world_size() == 1 or self._alone or ddp.is_in_uneven_join():
             return
-        elif run := _wait_for_all(step, extensions):
+        elif run := _wait_for_all(self._loop.step, must_join=bool(list(self._extensions))):
             self._control.voting = Voting(connect(run), run)
             self.coordinator = self._control.voting.coordinator
-            self._compare(extensions)
+            self._compare()
 
-    def _compare(self, extensions: ExtensionList) -> None:
+    def _compare(self) -> None:
         """Find what some rank lacks. It must make no exchange, which that rank would miss."""
-        names = [extension.name for extension in extensions]
-        mine = Counter([*names, *{e.label for e in self._dispatcher.entries() if e.owner is None}])
+        names = [extension.name for extension in self._extensions]
+        handlers = {entry.label for entry in self._loop.dispatcher.entries() if entry.owner is None}
+        mine = Counter([*names, *handlers])
         mine["a window"] = list(self._window_labels().values()).count("a window")
-        has_hook = any(extension.run_hook for extension in extensions)
-        counts, hooks = zip(
-            *self.coordinator.gather("a run's start", (mine, has_hook)), strict=True
-        )
+        gathered = self.coordinator.gather("a run's start", (mine, self._extensions.saver is None))
+        counts, hooks = zip(*gathered, strict=True)
         if len(set(hooks)) > 1:
             raise ValueError(
                 "Checkpoint is attached on some ranks only. Attach it on all: each has its own RNG "
@@ -155,14 +150,14 @@ class Ranks:
             )
 
 
-def _wait_for_all(step: Any, extensions: ExtensionList) -> str | None:
+def _wait_for_all(step: Any, must_join: bool) -> str | None:
     """A name that this run has on every rank, or None if they do not all start it."""
     step = getattr(step, "func", step)
     name = getattr(step, "__qualname__", type(step).__name__)
     run = f"{name}/{count_call(name)}"
     # A script may evaluate on one rank alone. With extensions it is probably training, so wait.
     timeout = 0.0 if name in _timed_out else JOIN_SECONDS
-    if must_join := bool(list(extensions)):
+    if must_join:
         timeout = gloo.timeout().total_seconds()
     overdue = (
         f"rank {rank()} is waiting for the other ranks to run the engine of {name}. If it is meant "

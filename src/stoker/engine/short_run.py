@@ -7,12 +7,10 @@ from typing import Any
 
 from stoker.engine.fetcher import is_inside_run
 from stoker.engine.handlers import HandlerEntry
+from stoker.engine.limits import Limits
 from stoker.engine.triggers import points_of
 from stoker.events import Events, Listed, Periodic
 from stoker.verification import NO_CHECKPOINT, Plan
-
-Limits = tuple[Any, Any, Any]
-"""`max_epochs`, `max_iters` and `epoch_length`."""
 
 
 def shorten(engine: Any, plan: Plan, data: object, limits: Limits) -> Limits:
@@ -28,7 +26,7 @@ def shorten(engine: Any, plan: Plan, data: object, limits: Limits) -> Limits:
         iterations = max_iters or (max_epochs or 1) * (full_length or math.inf)
         totals = {"iteration": iterations, "epoch": max_epochs or iterations / (full_length or 1)}
         _scale_triggers(engine, totals, max(1, epochs - 1), int(length))
-    if not is_inside_run() and not any(extension.run_hook for extension in engine.extensions):
+    if not is_inside_run() and engine.extensions.saver is None:
         Path(plan.folder, NO_CHECKPOINT).touch()
     if max_iters is not None:
         return max_epochs, min(max_iters, epochs * length), length

@@ -42,17 +42,10 @@ def points_of(trigger: Any) -> list[Point]:
 
     # On an epoch's last iteration these wait for the epoch's end, so that a row of the log holds
     # the evaluation that runs there.
-    inside: Filter
-    if unit == "iteration":
-        inside = _InsideEpoch(int(period))
+    inside = _EveryIterations(int(period)) if unit == "iteration" else _EverySeconds(period)
 
-        def at_end(engine: Any, epoch: int) -> object:
-            return engine.loop.state.ends_epoch and engine.state.iteration % period == 0
-    else:
-        inside = clock = _EverySeconds(period)
-
-        def at_end(engine: Any, epoch: int) -> object:
-            return engine.loop.state.ends_epoch and clock.is_due(engine)
+    def at_end(engine: Any, epoch: int) -> object:
+        return engine.loop.state.ends_epoch and inside.is_due(engine)
 
     return [
         Point(Events.ITERATION_COMPLETED, inside, unit=unit),
@@ -62,18 +55,12 @@ def points_of(trigger: Any) -> list[Point]:
 
 def is_same_trigger(one: Any, other: Any) -> bool:
     """Events themselves compare by name alone."""
-    counts = [
-        [
-            (
-                p.event,
-                p.unit,
-                vars(p.filter) if isinstance(p.filter, CountFilter) else p.unit or p.filter,
-            )
-            for p in points
-        ]
-        for points in map(points_of, (one, other))
-    ]
-    return counts[0] == counts[1]
+
+    def settings(point: Point) -> object:
+        counts = vars(point.filter) if isinstance(point.filter, CountFilter) else None
+        return point.event, point.unit, counts or point.unit or point.filter
+
+    return list(map(settings, points_of(one))) == list(map(settings, points_of(other)))
 
 
 def required_trigger(trigger: Trigger) -> Trigger:
@@ -85,11 +72,13 @@ def required_trigger(trigger: Trigger) -> Trigger:
 
 def checked_trigger(name: str, trigger: Any) -> Trigger:
     """For an argument that is attached only later. An engine checks its own events then."""
-    if not all(
-        is_event(point.event) or isinstance(point.event, str) for point in points_of(trigger)
-    ):
+    if not all(is_event_or_name(point.event) for point in points_of(trigger)):
         raise ValueError(f"{name}= is wrong: {invalid_trigger(trigger)}")
     return trigger  # type: ignore[no-any-return]
+
+
+def is_event_or_name(candidate: object) -> bool:
+    return isinstance(candidate, str) or is_event(candidate)
 
 
 def invalid_trigger(trigger: object) -> str:
@@ -100,9 +89,12 @@ def invalid_trigger(trigger: object) -> str:
     )
 
 
-class _InsideEpoch(Periodic):
+class _EveryIterations(Periodic):
     def __call__(self, engine: Any, count: int) -> bool:
         return count % self.every == 0 and not engine.loop.state.ends_epoch
+
+    def is_due(self, engine: Any) -> bool:
+        return bool(engine.state.iteration % self.every == 0)
 
 
 class _EverySeconds(CountFilter):

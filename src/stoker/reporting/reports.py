@@ -164,19 +164,9 @@ class Reports:
                 del direct[key]
             value = self._if_counted(key, given, weight) if is_output else _checked(key, given)
             if value is not None:
-                self._send_one(key, value, weight, source)
+                self.routes.find(key, source).send(key, value, weight)
                 if type(given) is Tensor and given.is_cpu and not given.ndim:
                     direct[key] = self.routes.find(key, source)
-
-    def _send_one(self, key: str, value: Number | Media, weight: Number, source: Source) -> None:
-        route = self.routes.find(key, source)
-        # A mean of no samples is often NaN, and NaN times a weight of 0 would spoil the sum.
-        if isinstance(weight, Tensor):
-            if not isinstance(value, Media):
-                value = torch.where(weight > 0, value, torch.zeros_like(weight))
-        elif not weight and not isinstance(value, Media):
-            return
-        route.send(key, value, weight)
 
     def _unreported_part(self, output: Any) -> Any:
         """`report({"loss": loss}, weight=tokens); return loss` means one loss, not two."""

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast
 
+import torch
+from torch import Tensor
+
 from stoker.media import Media
 from stoker.messages import describe
 from stoker.reporting.keys import Keys
@@ -31,6 +34,11 @@ class Route:
     def send(self, key: str, value: Number | Media, weight: Number) -> None:
         listeners = self.listeners
         if not isinstance(value, Media):
+            # A mean of no samples is often NaN, and NaN times a weight of 0 would spoil the sum.
+            if isinstance(weight, Tensor):
+                value = torch.where(weight > 0, value, torch.zeros_like(weight))
+            elif not weight:
+                return
             listeners = self.others
             for entry in self.sums:
                 entry.add(value, weight)

@@ -1,5 +1,6 @@
 """Weighted means of what was reported between two points of a run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -65,7 +66,7 @@ class Window:
     """
 
     def __init__(self) -> None:
-        self._sums: dict[str, Sum] = {}
+        self._sums: defaultdict[str, Sum] = defaultdict(Sum)
         self.media: dict[str, Media] = {}
 
     def add(self, key: str, value: Number | Media, weight: Number) -> None:
@@ -112,10 +113,7 @@ class Window:
 
     def sum_of(self, key: str) -> Sum:
         """A key's running sum. It stays the same object, so an engine may add to it directly."""
-        entry = self._sums.get(key)
-        if entry is None:
-            entry = self._sums[key] = Sum()
-        return entry
+        return self._sums[key]
 
     def _gather(self) -> Gather | None:
         gather_for = sharing.get()
