@@ -17,10 +17,19 @@ Filter = Callable[[Any, int], object]
 
 
 class Priority(IntEnum):
-    """What a handler does with reported values. Higher runs first; any number will do.
+    """The order of an event's handlers: higher runs first, and ties in the order of attachment.
+
+    Set one with `Events.EPOCH_COMPLETED(priority=...)`, or as a `priority` attribute of the
+    handler. Any number will do. The named ones say what a handler does with reported values.
 
     >>> Events.EPOCH_COMPLETED(priority=Priority.READER)
     Events.EPOCH_COMPLETED(priority=100)
+
+    Attributes:
+        WRITER: 300. Makes them, as `Evaluate`, `ObserveLR` and `ParameterStatistics` do.
+        EDITOR: 200. Reads them and adds more. Plain handlers, `Schedule` and your own extensions
+            have it by default.
+        READER: 100. Only reads them, as `LogReport`, the monitors and `ProgressBar` do.
     """
 
     WRITER = 300
@@ -158,17 +167,51 @@ class EventsList(Sequence[Event]):
 
 
 class EventEnum(Event, Enum):
-    """The base of a user's own events, which `Engine.register_events` makes known.
+    """The base of your own events. Register them with an engine, and fire them yourself.
 
+    >>> from stoker import Engine
     >>> class Backprop(EventEnum):
     ...     DONE = "backprop_done"
-    >>> Backprop.DONE(every=10) == Backprop.DONE
-    True
+    >>> def step(engine, batch):
+    ...     engine.state.passes += 1
+    ...     engine.fire_event(Backprop.DONE)
+    >>> engine = Engine(step)
+    >>> engine.register_events(*Backprop, event_to_attr={Backprop.DONE: "passes"})
+    >>> _ = engine.add_event_handler(Backprop.DONE(every=3), print, engine.live.passes)
+    >>> _ = engine.run(range(7))
+    3
+    6
     """
 
 
 class Events(EventEnum):
-    """The events of the loop. Call one to narrow it, and join several with `|`.
+    """The events of the loop. They fire in this order::
+
+        STARTED
+            EPOCH_STARTED
+                GET_BATCH_STARTED
+                    DATALOADER_STOP_ITERATION    if the data has to start again
+                GET_BATCH_COMPLETED
+                ITERATION_STARTED
+                (the step)
+                ITERATION_COMPLETED
+            EPOCH_COMPLETED
+        COMPLETED
+
+    `TERMINATE`, `TERMINATE_SINGLE_EPOCH` and `INTERRUPT` follow the engine's `terminate`,
+    `terminate_epoch` and `interrupt`. A handler of `EXCEPTION_RAISED` gets the exception, and
+    swallows it unless the handler raises. An exception from an iteration then ends only the epoch,
+    and any other ends the run.
+
+    Call an event to give it a filter or a `priority=`, and join several with `|`. A filter counts
+    epochs for the events of a run or an epoch, and iterations for those of a batch or an iteration.
+
+    - `every=5` passes 5, 10, 15 and so on.
+    - `once=5` and `once=[5, 8]` pass those counts.
+    - `after=2, before=6` passes 3, 4 and 5.
+    - `every=5, after=8` passes 9, 14, 19 and so on. With `after` or `before`, the period starts at
+      the first count in range.
+    - `event_filter=f` passes where `f(engine, count)` is true.
 
     >>> len(Events.ITERATION_COMPLETED(every=100) | Events.COMPLETED)
     2

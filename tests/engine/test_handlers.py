@@ -204,14 +204,6 @@ def test_another_engine_is_not_displaced():
     assert seen == [other, (trainer, other)]
 
 
-def test_an_engine_of_ignites_is_not_displaced():
-    other = pytest.importorskip("ignite.engine").Engine(lambda engine, batch: None)
-    trainer, seen = idle(), []
-    trainer.add_event_handler(END, lambda evaluator=other: seen.append(evaluator))
-    trainer.run([0])
-    assert seen == [other]
-
-
 def test_methods_with_optional_parameters_are_called_bare():
     optimizer, model = sgd(), torch.nn.Dropout().eval()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

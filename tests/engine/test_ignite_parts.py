@@ -201,3 +201,10 @@ def test_stokers_events_work_on_ignites_side_too():
 def test_what_the_docs_list_as_refused_is_refused(attach, error):
     with pytest.raises(error):
         attach(idle())
+
+
+def test_a_default_that_holds_an_engine_of_ignites_is_not_displaced():
+    trainer, other, seen = idle(), ignite.engine.Engine(lambda engine, batch: None), []
+    trainer.add_event_handler((1, "epoch"), lambda evaluator=other: seen.append(evaluator))
+    trainer.run([0])
+    assert seen == [other]

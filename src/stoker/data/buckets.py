@@ -21,12 +21,31 @@ _SIMILAR = 1.04
 class BucketBatchSampler(Sampler[list[int]]):
     """A `batch_sampler` that yields every sample once per pass, in batches of similar length.
 
-    A batch holds at most `batch_size` samples, and at most `max_tokens` once it is padded. Give
-    either or both. Every pass has the same number of batches, and so has every rank. `rank` and
-    `world_size` are those of `torch.distributed`, unless they are given.
+    Every pass has the same number of batches. In a plain loop, passes count as epochs 0, 1, 2, so
+    it gets the same batches as an engine, which calls `set_epoch`. `Checkpoint` saves the sampler
+    unasked and resumes exactly, also inside a pass, and so does torchdata's `StatefulDataLoader`.
+
+    Every rank gets the same number of batches, and at each step the ranks get neighbours in length.
+    The largest batches are halved to even out the count, so no sample is repeated or dropped. Each
+    rank needs the same lengths and seed.
 
     >>> list(BucketBatchSampler([9, 2, 8, 3, 2], max_tokens=18, shuffle=False))
     [[1, 4, 3], [2, 0]]
+
+    Args:
+        lengths: One for each sample of the dataset.
+        batch_size: The most samples in a batch. Give this, `max_tokens` or both.
+        max_tokens: The most that a batch holds once it is padded: its number of samples times its
+            greatest length.
+        shuffle: Mixes samples whose lengths are within about 4%, and shuffles the batches.
+            Otherwise they come from the shortest up.
+        seed: With the epoch, it decides the shuffle. No global RNG is used.
+        rank: By default, that of the process group.
+        world_size: By default, that of the process group. With 1, a rank gets all the data.
+
+    Raises:
+        ValueError: If a sample is longer than `max_tokens`, or if the ranks cannot get the same
+            number of batches, as with five samples in batches of one on two ranks.
     """
 
     def __init__(
@@ -82,7 +101,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         return _Pass(self._passes, self._batches)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of this epoch. Until this is called, passes count as epochs."""
+        """Make the next pass that of this epoch. Each further pass has an order of its own."""
         self._passes.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,6 +109,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         return self._passes.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the pass that `state_dict` named."""
         self._passes.load_state_dict(state)
 
     def _batches(self, epoch: int, repeat: int) -> list[NDArray[np.intp]]:

@@ -22,15 +22,28 @@ _CHOSEN_SEEDS = range(2**32)
 class DataLoader(torch_data.DataLoader[Sample]):
     """torch's `DataLoader`, with the order and each batch seeded from `seed` and the epoch.
 
-    Random augmentation gives the same batches for any `num_workers`, the global RNG state is left
-    alone, and a resume skips batches without loading them. `seed` is by default the one given to
-    `torch.manual_seed`. Each pass is a new epoch, unless `set_epoch` says which it is.
+    It seeds torch, NumPy and `random` for the sampler and for each batch, and then restores the
+    global RNG state. So a map-style dataset with random augmentation gives the same batches for any
+    `num_workers`, persistent or not, and a resume skips batches without loading them.
+
+    - Each pass is the next epoch, until `set_epoch` is called, as it is by an engine. After that,
+      further passes in one epoch differ from each other, and from those of other epochs.
+    - Ranks share the order, but not the augmentation.
+    - An iterable dataset shards itself, so its batches depend on `num_workers`. Its workers start
+      anew for each pass.
 
     >>> loader = DataLoader(range(6), batch_size=3, shuffle=True, seed=1)
     >>> first, second = torch.cat(list(loader)), torch.cat(list(loader))
     >>> loader.set_epoch(1)
     >>> torch.equal(first, second), torch.equal(second, torch.cat(list(loader)))
     (False, True)
+
+    Args:
+        *args: Those of torch's `DataLoader`.
+        seed: By default that of `generator=`, or the one given to `torch.manual_seed`. Two loaders
+            of one length and one seed shuffle alike, so give them different seeds if their
+            samples must not pair up.
+        **kwargs: Those of torch's `DataLoader`.
     """
 
     def __init__(self, *args: Any, seed: int | None = None, **kwargs: Any) -> None:
@@ -44,10 +57,14 @@ class DataLoader(torch_data.DataLoader[Sample]):
 
     @property
     def seed(self) -> int:
+        """The seed in use, whether it was given or is the default."""
         return self.seeding.seed
 
     def set_epoch(self, epoch: int) -> None:
-        """Say which epoch the next pass belongs to, also to a sampler or dataset that asks."""
+        """Say which epoch the next pass belongs to, counting from 0.
+
+        The call also reaches the sampler and the dataset, even in persistent workers.
+        """
         self.seeding.set_epoch(epoch)
         for part in parts_of(self)[1:]:
             if callable(getattr(part, "set_epoch", None)):

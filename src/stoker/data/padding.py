@@ -16,13 +16,26 @@ from stoker.messages import describe, suggestion
 def pad_collate(samples: Sequence[Any], *, batch_first: bool = True, padding_value: Any = 0) -> Any:
     """A `collate_fn` that turns each sequence in the samples into a pair `(padded, lengths)`.
 
-    A sequence is a tensor, an array or a list of numbers, with time as its first dimension. Tuples
-    and mappings keep their form, single numbers are stacked, and text is listed. `padding_value`
-    is one number, or a tuple or mapping with a number for each field.
+    It keeps the form of a sample:
+
+    - A tensor, an array or a list of numbers is a sequence, with time as its first dimension. It
+      becomes such a pair even if all lengths are equal.
+    - Single numbers become a 1-D tensor.
+    - A tuple, a named tuple or a mapping is collated field by field. A mapping becomes a `dict`.
+    - Text, lists of words and any other objects are put in a list.
+
+    The engine weights a batch's means by its number of sequences. For a mean over tokens, write
+    `report({"loss": loss}, weight=lengths.sum())`.
 
     >>> (tokens, lengths), labels = pad_collate([([7, 8, 9], 0), ([5], 1)])
     >>> tokens.tolist(), lengths.tolist(), labels.tolist()
     ([[7, 8, 9], [5, 0, 0]], [3, 1], [0, 1])
+
+    Args:
+        samples: Those of one batch. To give a loader the options too, use `functools.partial`.
+        batch_first: Whether the batch is dimension 0. Recurrent layers have the opposite default,
+            so make those with `batch_first=True`.
+        padding_value: One number, or one for each field, as in `(0, -100)` or `{"labels": -100}`.
     """
     if not len(samples):
         raise ValueError("pad_collate was given no samples, and needs at least one.")

@@ -36,11 +36,17 @@ class RankAndSize:
 class ShardSampler(Sampler[int]):
     """Gives each rank every n-th sample, in order. Some ranks may get one fewer, or none.
 
-    So it suits evaluation, where torch's `DistributedSampler` would count some samples twice, and
-    not training, where all ranks need the same number of batches.
+    Use it for evaluation, where torch's `DistributedSampler` would repeat samples to even out the
+    ranks. In training, all ranks need the same number of batches, so use `DistributedSampler` or
+    `BucketBatchSampler` there.
 
     >>> [list(ShardSampler(range(5), rank=rank, world_size=2)) for rank in (0, 1)]
     [[0, 2, 4], [1, 3]]
+
+    Args:
+        dataset: Any with a length.
+        rank: By default, that of the process group, which the script may join later.
+        world_size: By default, that of the process group.
     """
 
     def __init__(

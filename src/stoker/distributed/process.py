@@ -16,15 +16,27 @@ _PORTS = range(15000, 30000)
 
 
 def setup() -> torch.device:
-    """Join the other ranks that `torchrun` or `srun` has started, and return this one's device.
+    """Join the other ranks that `torchrun` or `srun` has started, and return this rank's device.
 
-    That is the accelerator with the process's local rank, or the CPU if there is none. Calling it
-    again, or after your own `init_process_group`, joins nothing more::
+    In a script that runs alone, on a second call, and after your own `init_process_group`, it
+    only returns the device.
 
-        device = stoker.distributed.setup()
-        model = make_model().to(device)
-        if stoker.distributed.world_size() > 1:
-            model = DistributedDataParallel(model)
+    - With GPUs, that is the one with the process's local rank, or the only one that its Slurm task
+      sees. The back end is NCCL, or gloo on Windows.
+    - Without GPUs it is the CPU, with gloo. So it is for ranks on a Mac, since MPS has no
+      collectives.
+
+    Under `srun`, it sets `RANK`, `LOCAL_RANK` and `WORLD_SIZE` from Slurm's variables. The ranks
+    meet on the step's first node, at a port made from the job's number, unless `MASTER_ADDR` or
+    `MASTER_PORT` is set. For tasks that are separate runs, as in a sweep, do not call it.
+
+    >>> model = torch.nn.Linear(1, 1).to(setup())
+    >>> if world_size() > 1:
+    ...     model = torch.nn.parallel.DistributedDataParallel(model)
+
+    Raises:
+        RuntimeError: If the machine has more ranks than GPUs, or if gloo would listen on loopback
+            while some ranks are on other machines.
     """
     if not _is_launched() and not is_joined():
         os.environ.update(_slurm_variables())
@@ -45,14 +57,18 @@ def setup() -> torch.device:
 def rank() -> int:
     """This process's number, from 0. It is 0 without a process group.
 
-    >>> rank(), world_size()
-    (0, 1)
+    >>> rank()
+    0
     """
     return distributed.get_rank() if is_joined() else 0
 
 
 def world_size() -> int:
-    """The number of processes. It is 1 without a process group."""
+    """The number of processes. It is 1 without a process group.
+
+    >>> world_size()
+    1
+    """
     return distributed.get_world_size() if is_joined() else 1
 
 

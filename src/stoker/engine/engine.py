@@ -46,13 +46,31 @@ def _request_flag(reason: Reason) -> Any:
 class Engine:
     """Calls a step on each batch, fires events, and averages what is reported.
 
-    The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files,
-    or a URL such as `s3://bucket/run`. `config` holds the run's settings, which are recorded there.
-    In a process group, all ranks run it together, unless it is to run `alone`.
+    With a step of your own, it never changes the model's mode. A model that was loaded in eval
+    mode, as by `from_pretrained`, needs `model.train()`.
 
     >>> engine = Engine(lambda batch: {"double": 2 * batch})
     >>> engine.run([1, 2, 3], max_epochs=2).metrics
     {'double': 4.0}
+
+    Args:
+        process_function: The step: `step(engine, batch)`, or `step(batch)` if it has one required
+            parameter. Its result becomes `state.output`, and the numbers in it are reported.
+        out: The folder for the run's files, or a URL such as `s3://bucket/run`.
+        alone: Run on this rank only. Otherwise all ranks of a process group run it together.
+        config: The run's settings, which are recorded in `out`: a mapping, a dataclass, an
+            `argparse.Namespace` or an OmegaConf node.
+
+    Attributes:
+        state (State): The run's counters, limits and latest values.
+        last_event_name (Events): The event that is firing, or that fired last.
+        should_terminate (bool): Whether `terminate` has been called. Setting it does the same.
+        should_terminate_single_epoch (bool): The same for `terminate_epoch`.
+        should_interrupt (bool): The same for `interrupt`.
+        state_dict_user_keys (list[str]): Append the names of your own attributes of the state, to
+            have them in `state_dict`.
+        files (RunFolder): Writes files into `out` for an extension. `Extension` lists its methods.
+        logger (logging.Logger): Gets a line for each run and epoch, at level INFO.
     """
 
     should_terminate = _request_flag("stop")
@@ -75,7 +93,6 @@ class Engine:
             folder = Path(self.files.location) if self.files.mirror else self.files.root
             self.files = RunFolder(self._plan.redirect(folder))
         self.state_dict_user_keys: list[str] = []
-        """Append the names of your own attributes of the state, to have them saved."""
 
         self._config = plain_config(config)
         self.run_record = RunRecord(config=self._config)
@@ -92,11 +109,25 @@ class Engine:
         max_iters: int | None = None,
         epoch_length: int | None = None,
     ) -> State:
-        """Run until `max_epochs` (1 by default) or `max_iters`, and return the state.
+        """Run until `max_epochs` or `max_iters`, and return the state.
 
-        A run that has not reached its limit goes on, and so does one that is given a higher
-        limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
-        `epoch_length` says how many iterations it has.
+        A second call goes on with the run if that has not reached its limit, or if it is given a
+        higher one. Otherwise the run is fresh: the counters start from 0, the data is measured
+        again, and the monitors and the log are reset. To force a fresh run, set
+        `state.max_epochs` (or `max_iters`) to None. After an error or Ctrl-C in mid-epoch, a run
+        without a `Checkpoint` goes on with the next epoch, and warns of that.
+
+        Before each epoch's handlers, it calls `set_epoch(epoch - 1)` on the data and on its
+        sampler, batch sampler and dataset, if they have that method. An evaluation does not call
+        it on what it shares with training.
+
+        Args:
+            data: Any iterable, with or without a length. It starts again whenever it ends. None
+                gives batches of None, and needs `epoch_length`.
+            max_epochs: The epoch after which to end. Without either limit, it is 1.
+            max_iters: The iteration after which to end, in place of `max_epochs`. Inside an epoch,
+                it ends the run as `terminate` does.
+            epoch_length: The iterations in an epoch. By default, those of one pass over the data.
         """
         if self._generator and inspect.getgeneratorstate(self._generator) == inspect.GEN_RUNNING:
             raise RuntimeError(
@@ -132,15 +163,25 @@ class Engine:
         return self.state
 
     def terminate(self, skip_completed: bool = False) -> None:
-        """End the run after the event that is firing. TERMINATE fires, and then COMPLETED."""
+        """End the run after the event that is firing.
+
+        `TERMINATE` fires, and then `COMPLETED` unless it is skipped. A run that goes on later
+        begins a new epoch.
+        """
         self.control.request("stop", "skip_completed" if skip_completed else True)
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
-        """End the epoch after the event that is firing. The next one starts the data again."""
+        """End the epoch after the event that is firing. The next epoch starts the data again.
+
+        `TERMINATE_SINGLE_EPOCH` fires, and then `EPOCH_COMPLETED` unless it is skipped.
+        """
         self.control.request("end_epoch", "skip_epoch_completed" if skip_epoch_completed else True)
 
     def interrupt(self) -> None:
-        """Make `run` return after the event that is firing. The next `run` goes on from there."""
+        """Pause the run after the event that is firing.
+
+        `INTERRUPT` fires, and `run` returns. The next `run` goes on from that very point.
+        """
         self.control.request("pause")
 
     def set_data(self, data: Iterable[Any]) -> None:
@@ -152,10 +193,35 @@ class Engine:
     def add_event_handler(
         self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Call `handler(*args, **kwargs)` on an event or trigger.
+        """Call `handler(*args, **kwargs)` on an event or a trigger.
 
-        The engine is passed too if a required parameter is left for it. An extension is attached
-        whole, with this event as its trigger.
+        The handler also gets the engine, if a required parameter is left for it:
+
+        - `f()`, and `f(a, b)` with two arguments, do not get it.
+        - `f(x)`, and `f(x, a)` with one argument, get it first. `f(a, engine)` gets it by name.
+        - An optional parameter gets it only if it is named `engine`, `trainer` or `evaluator`, or
+          is annotated `Engine`. So `scheduler.step` is called with nothing.
+        - `f(data, scale=2)` with one argument fits both ways. It gets the engine first, with a
+          warning. Pass `data=` by keyword.
+        - `f(*args)` and mocks get it first. Builtins such as `print` get only your arguments.
+
+        Adding or removing a handler while an event fires skips no handler, and runs none twice. A
+        removed one still has its turn in that event.
+
+        >>> from stoker import Events
+        >>> engine = Engine(lambda batch: None)
+        >>> with engine.add_event_handler(Events.STARTED, print, "only in this run"):
+        ...     _ = engine.run([0])
+        only in this run
+
+        Args:
+            event_name: An event, several joined with `|`, or a trigger such as `(5, "epoch")`.
+            handler: Any callable. An `Extension` is attached whole, with this trigger.
+            *args: The handler's arguments. Those from `live` are read at each call.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            ValueError: If the arguments fit the handler neither with the engine nor without it.
         """
         if isinstance(handler, type) and issubclass(handler, Extension):
             check_extension(handler)
@@ -174,7 +240,17 @@ class Engine:
         return RemovableEventHandle(self, event_name, lambda it: it.extensions.remove(handler))
 
     def on(self, event_name: Any, *args: Any, **kwargs: Any) -> Callable[[Handler], Handler]:
-        """`add_event_handler` as a decorator."""
+        """`add_event_handler` as a decorator.
+
+        >>> from stoker import Events
+        >>> engine = Engine(lambda batch: None)
+        >>> @engine.on(Events.EPOCH_COMPLETED(every=2) | Events.COMPLETED, "at")
+        ... def tell(engine, word):
+        ...     print(engine.last_event_name.name, word, engine.state.epoch)
+        >>> _ = engine.run([0], max_epochs=3)
+        EPOCH_COMPLETED at 2
+        COMPLETED at 3
+        """
         self.dispatcher.points(event_name)
 
         def attach(handler: Handler) -> Handler:
@@ -184,6 +260,7 @@ class Engine:
         return attach
 
     def has_event_handler(self, handler: Callable[..., Any], event_name: Any = None) -> bool:
+        """Whether the handler, or one equal to it, is attached to this event, or to any."""
         is_extension = event_name is None and handler in self.extensions
         return is_extension or bool(self._serials(handler, event_name))
 
@@ -199,7 +276,7 @@ class Engine:
             )
 
     def handlers(self) -> list[HandlerInfo]:
-        """Each attached handler, with its event, its priority and whether it has run yet."""
+        """A named tuple for each attached handler: `handler`, `event`, `priority` and `has_run`."""
         entries = self.dispatcher.entries()
         ran = {entry.serial for entry in entries if entry.has_run}
         return [HandlerInfo(e.handler, e.event, e.priority, e.serial in ran) for e in entries]
@@ -207,14 +284,18 @@ class Engine:
     def register_events(
         self, *event_names: Any, event_to_attr: Mapping[Any, str] | None = None
     ) -> None:
-        """Make events of your own known: strings, or members of an `EventEnum`.
+        """Make events of your own known, so that handlers can be attached to them.
 
-        `event_to_attr` names the attribute of the state that an event's filters count by.
+        Args:
+            *event_names: Strings, or members of an `EventEnum`.
+            event_to_attr: For each event, the attribute of the state that its filters count by.
+                The attribute starts at 0, and your code raises it.
         """
         self.dispatcher.register(event_names, event_to_attr)
         self.dispatcher.add_counters(self.state)
 
     def has_registered_events(self, event: Any) -> bool:
+        """Whether this is one of the loop's events, or one that `register_events` was given."""
         return event in self._allowed_events
 
     def fire_event(self, event_name: Any) -> None:
@@ -223,28 +304,45 @@ class Engine:
         self.dispatcher.fire(self, handlers, *[None] * handlers.has_value)
 
     def defer(self, callback: Callable[[Any], object]) -> None:
-        """Call `callback(engine)` once, later in the event that is firing, at its priority.
+        """Call `callback(engine)` once, later in the event that is firing.
 
-        It runs after the handlers of the same priority. Outside any event it runs at once.
+        It runs after the handlers that have the callback's priority. Outside any event it runs at
+        once.
         """
         self.dispatcher.defer(self, callback)
 
     def extend(self, *extensions: Extension, trigger: Trigger | None = None) -> None:
-        """Attach extensions, all or none. A `trigger` replaces their own."""
+        """Attach extensions, all or none.
+
+        Their priorities put them in order. So the order of the arguments matters only between
+        extensions that change the same object.
+
+        Args:
+            *extensions: Instances of `Extension`.
+            trigger: Replaces the trigger of each.
+        """
         self.extensions.add(self, extensions, trigger)
 
     def listen(
         self, listener: Listener, keys: KeysLike = None, *, source: Source | None = None
     ) -> None:
-        """Call `listener(key, value, weight)` for each reported value, such as `Window.add`.
+        """Call `listener(key, value, weight)` for each reported value.
 
-        A value is a float, a media wrapper, or a float64 tensor that is still on its accelerator.
-        `source` narrows it to what the "step" reports, or to what any "handler" does.
+        Args:
+            listener: A function such as a window's `add`. The value is a float, a media wrapper,
+                or a float64 tensor that is still on its accelerator.
+            keys: The names or glob patterns to listen to. By default, all.
+            source: "step" for only what the step reports, or "handler" for only what handlers do.
         """
         self.loop.reports.routes.listen(listener, Keys(keys), source, self.dispatcher.attaching)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """`epoch_length`, `iteration`, the run's limit and the user's keys."""
+        """The state's `epoch_length`, `iteration`, limit and `state_dict_user_keys`.
+
+        `Checkpoint` saves this, each extension's `state_dict` and more. To save them yourself,
+        do so at an epoch's end after all readers, on `Events.EPOCH_COMPLETED(priority=0)`, and
+        load them before `run`.
+        """
         return save_position(self.state, self.state_dict_user_keys)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -258,7 +356,18 @@ class Engine:
 
     @property
     def live(self) -> LiveState:
-        """`engine.live.epoch`, as a handler's argument, is the state's `epoch` at each call."""
+        """Attributes of the state as a handler's arguments, which are read at each call.
+
+        Python reads `engine.state.epoch` once, when you attach. A handler that is given that gets
+        0 for ever, and Stoker warns. Pass `engine.live.epoch`.
+
+        >>> engine = Engine(lambda batch: batch)
+        >>> live = engine.live
+        >>> _ = engine.add_event_handler((1, "epoch"), print, live.epoch, live.metrics["loss"])
+        >>> _ = engine.run([1, 2], max_epochs=2)
+        1 1.5
+        2 1.5
+        """
         return LiveState(self)
 
     @property

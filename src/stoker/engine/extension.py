@@ -34,34 +34,59 @@ def _through_extend(method: Callable[[Any, "Engine"], None]) -> Callable[[Any, "
 
 
 class Extension:
-    """A handler that brings its own trigger, priority and state. Every method is optional.
+    """A handler that brings its own trigger, priority and state. Every member is optional.
 
-    >>> from stoker import Engine
-    >>> class Countdown(Extension):
-    ...     trigger = (2, "epoch")
+    Attach one with `engine.extend`. `Checkpoint` saves its `state_dict` unasked, and goes by what
+    it declares on its class or on the object. It can use the engine's `listen`, `defer`,
+    `handlers` and `reported_keys`, a `Window` for means of its own, and `engine.files`:
+
+    - `claim(name, self)`, in `attach`, raises if the engine has no folder or the name is taken.
+    - `write(name)` gives a binary file that replaces `out/name` atomically when its `with` block
+      ends. Another run's file of that name is moved into `out/earlier` first.
+    - `set_aside(name)` moves another run's file now, and `keep(name)` declares it this run's own.
+    - `path(name)` and `root` are absolute paths. For a run at a URL, they are in its local folder.
+    - `is_writer` is false on all ranks but the first. There `write` discards what it gets, and
+      `set_aside` does nothing.
+
+    >>> from stoker import Engine, Window
+    >>> class StopBelow(Extension):
+    ...     trigger = (2, "iteration")
+    ...     priority = Priority.READER
+    ...
+    ...     def attach(self, engine):
+    ...         self.window = Window()
+    ...         engine.listen(self.window.add, "loss")
     ...
     ...     def __call__(self, engine):
-    ...         print(engine.state.max_epochs - engine.state.epoch, "to go")
-    >>> engine = Engine(lambda batch: None)
-    >>> engine.extend(Countdown())
-    >>> _ = engine.run([0], max_epochs=5)
-    3 to go
-    1 to go
+    ...         if self.window.means()["loss"] < 1:
+    ...             engine.terminate()
+    ...         self.window.clear()
+    >>> engine = Engine(lambda batch: {"loss": batch})
+    >>> engine.extend(StopBelow())
+    >>> engine.run([3, 2, 1, 0, 5, 5]).iteration
+    4
     """
 
     name: str = "Extension"
-    """The class's name unless set."""
+    """What messages call it. By default, its class's name."""
     trigger: Trigger | None = (1, "epoch")
-    """When the engine calls it. With None it only listens to what `attach` asks for."""
+    """When the engine calls it. With None, only what `attach` has added runs."""
     priority: float = Priority.EDITOR
-    """Also the priority of its methods, when they are attached as handlers."""
+    """Its place among an event's handlers, and that of its methods if they are attached too."""
 
     state_key: str | None = None
-    """What checkpoints know its state by. By default, its class's name and its `name`."""
+    """What checkpoints know its state by. If you rename the class, set this to the old name.
+
+    By default it is the class's name, and `name` if that differs. The monitors add the key that
+    they watch, and `Schedule` its kind of scheduler.
+    """
     state_is_shared = False
-    """Whether its state is the same on all ranks. If so, only rank 0's is saved."""
+    """Whether its state is the same on all ranks. If so, rank 0's is saved, and all get it back."""
     runs_on_resume = True
-    """Whether a trigger of STARTED calls it again when a saved run is resumed."""
+    """Whether a trigger of STARTED calls it again when a saved run is resumed.
+
+    The built-in extensions say False. A subclass that overrides `__call__` does not inherit that.
+    """
     modifies_objects = True
     """Whether the handlers that `attach` adds may change the model or another saved object."""
     reports_any_key = True
@@ -92,11 +117,15 @@ class Extension:
             cls.runs_on_resume = vars(cls).get("runs_on_resume", True)
 
     def __call__(self, engine: "Engine") -> None:
-        """Do the work. Called on the trigger."""
+        """Do the work. The engine calls this on the trigger."""
 
     @_through_extend
     def attach(self, engine: "Engine") -> None:
-        """Check the engine, and listen to more events or to reports. Called once, by `extend`."""
+        """Check the engine, and listen to more events or to reports. `extend` calls this once.
+
+        What it adds is removed with the extension. Keep the engine only as a `weakref.proxy`, or
+        the two form a cycle.
+        """
 
     def wrap(self, part: Part, function: Callable[..., Any]) -> Callable[..., Any]:
         """What the loop is to call in place of the step, or of a function that gets data."""
@@ -106,7 +135,7 @@ class Extension:
         """Release or flush. Called however a run ends, but not when `interrupt` pauses it."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Its progress, not its settings, as tensors, numbers, strings, lists and dicts."""
+        """Its progress, not its settings, as plain data that loads with `weights_only=True`."""
         return {}
 
     def checkpoint_state(self) -> dict[str, Any]:
@@ -117,7 +146,7 @@ class Extension:
         """Restore the progress that `state_dict` gave."""
 
     def before_save(self, engine: "Engine", parameters: Mapping[str, Tensor]) -> None:
-        """Check the named objects' parameters before a save, and raise to prevent it."""
+        """Check the parameters of `Checkpoint`'s objects, by name. Raise to prevent the save."""
 
     def after_new_schedule(self, optimizer: Any, new_rates: Sequence[bool | None]) -> None:
         """A resume with changes has worked out the optimizer's rates anew, from the script's.

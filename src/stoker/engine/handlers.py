@@ -16,7 +16,16 @@ _NEVER: float = 2**30 - 1
 
 
 class RemovableEventHandle:
-    """Undoes one `add_event_handler`, by `remove()` or at the end of a `with` block."""
+    """What `Engine.add_event_handler` returns. It undoes that one call.
+
+    Call `remove()`, or use it in a `with` block, at whose end the handler is removed.
+
+    >>> from stoker import Engine, Events
+    >>> engine = Engine(lambda batch: None)
+    >>> engine.add_event_handler(Events.STARTED, print, "hello").remove()
+    >>> engine.has_event_handler(print)
+    False
+    """
 
     def __init__(self, engine: Any, event_name: Any, undo: Callable[[Any], None]) -> None:
         self.event_name = event_name

@@ -33,6 +33,8 @@ class Live:
 def live(function: Callable[[], Any]) -> Live:
     """Mark a handler's argument to be worked out each time that the handler is called.
 
+    For a plain attribute of the state, `Engine.live` is shorter.
+
     >>> from stoker import Engine, Events
     >>> engine = Engine(lambda batch: None)
     >>> _ = engine.add_event_handler(
@@ -41,6 +43,9 @@ def live(function: Callable[[], Any]) -> Live:
     >>> _ = engine.run([0], max_epochs=2)
     epoch 1
     epoch 2
+
+    Args:
+        function: Takes no arguments, and returns the value.
     """
     if not callable(function):
         raise TypeError(

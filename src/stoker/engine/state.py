@@ -23,10 +23,23 @@ class Unstarted(int):
 
 
 class State:
-    """The counters, limits and latest values of a run. Any attribute may be added.
+    """`engine.state`: the counters, limits and latest values of a run. Any attribute may be added.
 
     >>> State(best=0.5).best
     0.5
+
+    Attributes:
+        iteration (int): Counts from 1, over the whole run.
+        epoch (int): Counts from 1.
+        epoch_length (int | None): None until the first epoch on data without a length has ended.
+        max_epochs (int | None): The run's limit in epochs.
+        max_iters (int | None): The run's limit in iterations.
+        batch (Any): The latest batch.
+        output (Any): What the step returned for it.
+        metrics (dict): The means of the last epoch, and what handlers have reported or assigned.
+        dataloader (Iterable | None): The data that the run reads.
+        times (dict): The seconds of the last epoch, as "EPOCH_COMPLETED", and of the run, as
+            "COMPLETED".
     """
 
     # An engine that registers events gives its own state a longer copy, never changing this one.

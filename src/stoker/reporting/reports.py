@@ -27,10 +27,37 @@ _receiver: ContextVar["Reports | None"] = ContextVar("_receiver", default=None)
 def report(values: Mapping[str, Any], *, weight: Any = None) -> None:
     """Send named numbers, or media, to the engine that is running this code.
 
-    Means are weighted by `weight`, which is the batch's size unless given. Outside a run nothing
-    happens, so a model may call this.
+    Call it from the step, a model or a handler. Outside a run, and in other threads, it does
+    nothing. Under `torch.compile` it breaks the graph.
 
-    >>> report({"loss": torch.tensor(0.25)}, weight=512)
+    What the step returns is reported too: the numbers, media and tensors without dimensions in a
+    mapping, or a lone number as `loss`. The rest is ignored, and so is a key that the step has
+    already passed to `report` in this iteration.
+
+    At each epoch's end, before its handlers, `state.metrics` gets that epoch's means. What a
+    handler reports is put there at once, for later handlers to see. An entry that a handler has
+    assigned itself is never replaced.
+
+    Means are summed in float64. No graph is kept, and memory does not grow with the number of
+    reports. A value on an accelerator is summed there, and is read back only for a row of the log,
+    a monitor, saved state or the epoch's end. MPS has no float64, so its values are read at once.
+
+    >>> from stoker import Engine
+    >>> def step(batch):
+    ...     report({"per_batch": batch.mean()}, weight=1)
+    ...     return {"per_sample": batch.mean(), "predictions": batch}
+    >>> Engine(step).run(torch.tensor([1.0, 1, 1, 1, 0]).split(3)).metrics
+    {'per_batch': 0.75, 'per_sample': 0.8}
+
+    Args:
+        values: By name: Python and NumPy numbers, wrappers from `stoker.media`, and tensors of
+            one element, of any shape, dtype and device, with or without a graph.
+        weight: The weight of these values in their means: a number, or a tensor such as
+            `mask.sum()`. A report of weight 0 is not counted. Time-major batches and per-token
+            losses need it, since the default is the batch's size. That is dimension 0 of the
+            first tensor or array in the batch, searched through lists, tuples, mappings and
+            dataclasses, or the number of sequences in a packed one. It is 1 if there is none,
+            and outside an iteration.
     """
     if is_compiling():
         # Traced, the sums would become guards of the compiled code, and fail at every call.

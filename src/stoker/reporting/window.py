@@ -54,15 +54,19 @@ class Sum:
 
 
 class Window:
-    """Collects reports until it is cleared. Its memory does not grow with their number.
+    """Weighted means of what has been reported since it was last cleared.
 
-    Connect it with `engine.listen(window.add)`. `media` holds the latest wrapper of each key.
+    Connect it with `engine.listen(window.add)`. Its memory does not grow with the number of
+    reports.
 
     >>> window = Window()
     >>> window.add("accuracy", 1.0, 3)
     >>> window.add("accuracy", 0.5, 2)
     >>> window.means()
     {'accuracy': 0.8}
+
+    Attributes:
+        media (dict[str, Media]): The latest image, vector, histogram or text of each key.
     """
 
     def __init__(self) -> None:
@@ -77,9 +81,11 @@ class Window:
             self.sum_of(key).add(value, weight)
 
     def means(self, *, read_back: bool = True) -> dict[str, float]:
-        """The mean of each key, over all ranks, which must all call this.
+        """The mean of each key. During a run it is over all ranks, which must all call this.
 
-        `read_back=False` waits for nothing: it leaves out other ranks, and keys on an accelerator.
+        Args:
+            read_back: With False it waits for nothing. It then leaves out the other ranks, and
+                keys whose sums are on an accelerator.
         """
         if read_back and (gather := self._gather()):
             return _joined(gather(self.state_dict())).means(read_back=False)
@@ -90,11 +96,12 @@ class Window:
         return means
 
     def has_reports(self) -> bool:
-        """Whether any rank has added a number or media. All must call this."""
+        """Whether any rank has added a number or media. All ranks must call this."""
         has_some = bool(self.media) or any(float(entry.weight) for entry in self._sums.values())
         return any(gather(has_some)) if (gather := self._gather()) else has_some
 
     def clear(self) -> None:
+        """Forget all numbers and media."""
         for entry in self._sums.values():
             entry.set()
         self.media = {}
@@ -107,6 +114,7 @@ class Window:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace its contents with the sums that `state_dict` gave."""
         self.clear()
         for key, numbers in state.items():
             self.sum_of(key).set(*numbers)
