@@ -26,10 +26,10 @@ class Priority(IntEnum):
     Events.EPOCH_COMPLETED(priority=100)
 
     Attributes:
-        WRITER: 300. Makes them, as `Evaluate`, `ObserveLR` and `ParameterStatistics` do.
-        EDITOR: 200. Reads them and adds more. Plain handlers, `Schedule` and your own extensions
-            have it by default.
-        READER: 100. Only reads them, as `LogReport`, the monitors and `ProgressBar` do.
+        WRITER: 300, for one that makes them: `Evaluate`, `ObserveLR`, `ParameterStatistics`.
+        EDITOR: 200, for one that reads them and adds more. Plain handlers, `Schedule` and your own
+            extensions have it by default.
+        READER: 100, for one that only reads them: `LogReport`, the monitors, `ProgressBar`.
     """
 
     WRITER = 300

@@ -1,24 +1,21 @@
 """Warnings and notices, and how values are described in them."""
 
 import inspect
-import os
 import reprlib
 import sys
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
-from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = ("stoker", "contextlib", "torch")
+"""Stoker's code is also called through the other two, as in a `with` block or a module's call."""
 
 
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the user's own code."""
-    frame: FrameType | None = inspect.currentframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-        level += 1
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
 
@@ -36,7 +33,7 @@ def describe(value: object) -> str:
         return f"the class {value.__name__}"
     if value is None or isinstance(value, str | int | float | complex | list | tuple | dict):
         return reprlib.repr(value)
-    if hasattr(value, "__code__"):
+    if hasattr(value, "__code__") or inspect.isbuiltin(value):
         return f"the function {name_of(value)}"
     return f"an object of type {type(value).__name__}"
 

@@ -299,7 +299,7 @@ def test_slips_are_explained_and_none_hangs(results, folder):
     for each in (first, second):
         assert "Checkpoint is attached on some ranks only" in each["one checkpoint"]
         assert "which is not rank 0's folder" in each["two folders"]
-        assert "the ranks have parted ways" in each["uneven"]
+        assert "the ranks are out of sync" in each["uneven"]
         assert "the means of LogReport" in each["uneven"]
         assert each["afterwards"] == ""
     assert column(read_rows(folder / "slips/log"), "epoch") == [1]

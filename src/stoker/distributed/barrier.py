@@ -61,7 +61,10 @@ def unused_prefix(store: Any, rank: int, size: int) -> str:
     deadline = time.monotonic() + store.timeout.total_seconds()
     while (count := 1 + store.add(f"{prefix}/answered", 0)) < size:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"only {count} of {size} ranks called setup() in {store.timeout}.")
+            raise TimeoutError(
+                f"only {count} of {size} ranks called setup() within {store.timeout}. Call it on "
+                "every rank, and check that all have started."
+            )
         drawn = store.add("stoker/starts", 0)
         for other in range(answered + 1, drawn + 1):
             store.set(f"stoker/starts/{other}", prefix)

@@ -82,7 +82,7 @@ class RankCoordinator(Coordinator):
         for rank, (other, _) in enumerate(received):
             if other != topic[:100]:
                 raise RuntimeError(
-                    f"the ranks have parted ways: rank {self.rank} is at {topic}, and rank {rank} "
+                    f"the ranks are out of sync: rank {self.rank} is at {topic}, and rank {rank} "
                     f"at {other}. Give every rank the same extensions and limits, and training "
                     "data with as many batches, and read means on all ranks or on none."
                 )
@@ -107,7 +107,7 @@ class RankCoordinator(Coordinator):
     def _all_gather(self, topic: str, message: bytes, size: int) -> list[Any]:
         assert len(message) <= size
         if not self.is_open:  # To torch, no group means the model's.
-            raise RuntimeError(f"rank {self.rank} has left its run, and cannot come to {topic}.")
+            raise RuntimeError(f"rank {self.rank} left its run after an error, before {topic}.")
         buffers = [bytearray(size) for _ in range(self.size)]
         tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
         mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
@@ -130,8 +130,8 @@ class RankCoordinator(Coordinator):
                     "init_process_group(timeout=...) before setup()."
                 ) from error
             raise RuntimeError(
-                f"rank {self.rank} has lost another rank, at {topic}. That rank's own error is "
-                "the cause."
+                f"rank {self.rank} has lost another rank, at {topic}. For the cause, see the error "
+                "in that rank's output."
             ) from error
         finally:
             work, self.is_waiting = None, False  # A traceback would keep its sockets open.
@@ -140,7 +140,7 @@ class RankCoordinator(Coordinator):
     def _overdue(self, topic: str, seconds: float) -> str:
         return (
             f"rank {self.rank} has waited {seconds:.0f} s for the others, at {topic}. Unless one "
-            "is busy, they have parted ways: the training data must have as many batches on each, "
+            "is busy, they are out of sync: the training data must have as many batches on each, "
             "and handlers that read means or report what a monitor watches must run on all."
         )
 

@@ -94,8 +94,8 @@ def load_state_dict(wrapper: Any, saved: Mapping[str, Any], size: int) -> None:
     if not wrapper._has_rebuilt_buckets or _order(wrapper) != saved["order"]:
         warn(
             "this resume may not be exact: DDP's buckets could not be laid out as they were, so "
-            "its first step may round otherwise. They can be without static_graph=, communication "
-            "hooks and sparse gradients."
+            "its first step may round differently. An exact resume needs DDP without "
+            "static_graph=, communication hooks and sparse gradients."
         )
 
 

@@ -172,8 +172,8 @@ class Dispatcher:
         for point in points:
             if self.handlers_of(point.event).counter is None and point.filter is not None:
                 raise ValueError(
-                    f"{_name(point.event)} has no counter to filter by. Give an event of your own "
-                    'one with register_events(event, event_to_attr={event: "attribute"}).'
+                    f"{_name(point.event)} has no counter to filter by. For an event of your own, "
+                    'write register_events(event, event_to_attr={event: "attribute"}).'
                 )
         return points
 

@@ -272,7 +272,8 @@ class Engine:
             self.dispatcher.remove(lambda entry: entry.serial in serials)
         else:
             raise ValueError(
-                f"{describe(handler)} is not found among the handlers of {event_name}."
+                f"{describe(handler)} is not found among the handlers of {event_name}. "
+                "engine.handlers() lists those that are attached."
             )
 
     def handlers(self) -> list[HandlerInfo]:
@@ -393,7 +394,7 @@ class Engine:
             warn(
                 f"the last run broke off in epoch {state.epoch}, at iteration {state.iteration}, "
                 "and this one does not finish that epoch. To have it do so, write "
-                "engine.state.epoch -= 1 before run(). A run that a Checkpoint has saved does."
+                "engine.state.epoch -= 1 before run(), or attach a Checkpoint from the start."
             )
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         length = loop.fetcher.iterations_in(data)

@@ -32,13 +32,11 @@ class DataFetcher:
         self.make_iterator: Callable[[Iterable[Any]], Iterator[Any]] | None = None
         """A run's hook may set this, to start each pass in place of `iter`."""
 
-    def open(self, data: Iterable[Any] | None) -> Iterator[Any]:
-        """Begin a pass, unless one is under way."""
-        if not self.is_open:
-            start = self.make_iterator or start_pass
-            self.batches = itertools.repeat(None) if data is None else start(data)
-            self.is_open, self.has_ended, self.taken = True, False, 0
-        return self.batches
+    def open(self, data: Iterable[Any] | None) -> None:
+        """Begin a pass."""
+        start = self.make_iterator or start_pass
+        self.batches = itertools.repeat(None) if data is None else start(data)
+        self.is_open, self.has_ended, self.taken = True, False, 0
 
     def next_group(self, batches: Iterator[Any], end: Any) -> Any:
         """Stands in for `next`. The loop counts the group's last batch, and this the others."""

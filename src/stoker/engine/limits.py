@@ -51,7 +51,9 @@ def plan_run(
         )
     if plan.epoch_length is None and data is None:
         raise ValueError("run() needs data, or an epoch_length if the step takes no batches.")
-    if plan.epoch_length == 0 and may_be_empty and epoch_length is None:
+    if epoch_length == 0:
+        raise ValueError("epoch_length is 0, so an epoch has zero size. Give a number from 1 up.")
+    if plan.epoch_length == 0 and may_be_empty:
         plan.epoch_length = None
     elif plan.epoch_length == 0:
         raise ValueError(

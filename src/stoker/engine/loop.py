@@ -218,9 +218,9 @@ class Loop:
         return engine.extensions.wrap("data", fetch)
 
     def _open_pass(self, engine: "Engine") -> Iterator[Any]:
-        if self.fetcher.is_open:
-            return self.fetcher.batches
-        return engine.extensions.wrap("data", self.fetcher.open)(engine.state.dataloader)
+        if not self.fetcher.is_open:
+            engine.extensions.wrap("data", self.fetcher.open)(engine.state.dataloader)
+        return self.fetcher.batches
 
     def _start_run(self, engine: "Engine") -> Pausable:
         here, fetcher = self.state, self.fetcher
@@ -253,8 +253,8 @@ class Loop:
         self.reports.epoch.clear()
         set_epoch(state.dataloader, state.epoch - 1)
         yield from self._fire(engine, self._events[Events.EPOCH_STARTED])
-        goes_on = self._finishes_epoch and not self.fetcher.keeps_data and state.epoch_length
-        self.state.epoch_iteration = state.iteration % state.epoch_length if goes_on else 0
+        goes_on, length = self._finishes_epoch and not self.fetcher.keeps_data, state.epoch_length
+        self.state.epoch_iteration = state.iteration % length if goes_on and length else 0
         self.fetcher.keeps_data = self.state.in_epoch = True
         self._open_pass(engine)
 
