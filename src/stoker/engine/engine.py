@@ -4,21 +4,19 @@ import inspect
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stoker.engine.control import Reason, RunControl, StopRequest
-from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.control import Reason, StopRequest
 from stoker.engine.extension import Extension
 from stoker.engine.extension_list import ExtensionList, check_extension
 from stoker.engine.fetcher import check_data, is_inside_run, reading
 from stoker.engine.handlers import HandlerInfo, RemovableEventHandle
 from stoker.engine.hook import RunHook
-from stoker.engine.limits import load_position, plan_run, save_position
+from stoker.engine.limits import Limits, load_position, plan_run, save_position
 from stoker.engine.live_arguments import LiveState
 from stoker.engine.loop import Loop, Pausable
-from stoker.engine.loop_state import LoopState
 from stoker.engine.mirroring import accept, mirroring
 from stoker.engine.ranks import Ranks
 from stoker.engine.short_run import shorten
@@ -26,7 +24,7 @@ from stoker.engine.state import State, Unstarted
 from stoker.engine.triggers import Trigger
 from stoker.messages import describe, warn
 from stoker.reporting.keys import Keys, KeysLike
-from stoker.reporting.reports import Reports, reporting_to
+from stoker.reporting.reports import reporting_to
 from stoker.reporting.routes import Listener, Source
 from stoker.storage import checkpoints, disk
 from stoker.storage.config import plain_config
@@ -37,34 +35,47 @@ from stoker.verification import current_plan
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-class _RequestFlag:
+def _request_flag(reason: Reason) -> Any:
     """Shows one of the control's requests as an attribute of the engine, as Ignite has them."""
-
-    def __init__(self, reason: Reason) -> None:
-        self._reason = reason
-
-    def __get__(self, engine: "Engine | None", owner: type) -> bool | str:
-        return engine is not None and engine.control.get(self._reason)
-
-    def __set__(self, engine: "Engine", value: bool | str) -> None:
-        engine.control.request(self._reason, value)
+    return property(
+        lambda engine: engine.control.get(reason),
+        lambda engine, value: engine.control.request(reason, value),
+    )
 
 
 class Engine:
     """Calls a step on each batch, fires events, and averages what is reported.
 
-    The step takes `(engine, batch)`, or only the batch. `out` is the folder for the run's files,
-    or a URL such as `s3://bucket/run`. `config` holds the run's settings, which are recorded there.
-    In a process group, all ranks run it together, unless it is to run `alone`.
+    With a step of your own, it never changes the model's mode. A model that was loaded in eval
+    mode, as by `from_pretrained`, needs `model.train()`.
 
     >>> engine = Engine(lambda batch: {"double": 2 * batch})
     >>> engine.run([1, 2, 3], max_epochs=2).metrics
     {'double': 4.0}
+
+    Args:
+        process_function: The step: `step(engine, batch)`, or `step(batch)` if it has one required
+            parameter. Its result becomes `state.output`, and the numbers in it are reported.
+        out: The folder for the run's files, or a URL such as `s3://bucket/run`.
+        alone: Run on this rank only. Otherwise all ranks of a process group run it together.
+        config: The run's settings, which are recorded in `out`: a mapping, a dataclass, an
+            `argparse.Namespace` or an OmegaConf node.
+
+    Attributes:
+        state (State): The run's counters, limits and latest values.
+        last_event_name (Events): The event that is firing, or that fired last.
+        should_terminate (bool): Whether `terminate` has been called. Setting it does the same.
+        should_terminate_single_epoch (bool): The same for `terminate_epoch`.
+        should_interrupt (bool): The same for `interrupt`.
+        state_dict_user_keys (list[str]): Append the names of your own attributes of the state, to
+            have them in `state_dict`.
+        files (RunFolder): Writes files into `out` for an extension. `Extension` lists its methods.
+        logger (logging.Logger): Gets a line for each run and epoch, at level INFO.
     """
 
-    should_terminate = _RequestFlag("stop")
-    should_terminate_single_epoch = _RequestFlag("end_epoch")
-    should_interrupt = _RequestFlag("pause")
+    should_terminate = _request_flag("stop")
+    should_terminate_single_epoch = _request_flag("end_epoch")
+    should_interrupt = _request_flag("pause")
 
     def __init__(
         self,
@@ -79,21 +90,16 @@ class Engine:
         self.logger = logging.getLogger(f"stoker.{type(self).__name__}")
         self.files, self._plan = RunFolder(out), current_plan()
         if self._plan is not None and self.out is not None:
-            place = Path(self.files.location) if self.files.mirror else self.files.root
-            self.files = RunFolder(self._plan.redirect(place))
+            folder = Path(self.files.location) if self.files.mirror else self.files.root
+            self.files = RunFolder(self._plan.redirect(folder))
         self.state_dict_user_keys: list[str] = []
-        """Append the names of your own attributes of the state, to have them saved."""
 
         self._config = plain_config(config)
         self.run_record = RunRecord(config=self._config)
-        reports, loop_state = Reports(self.state), LoopState(self.state)
-        self.dispatcher = Dispatcher(reports, Engine)
-        self.control = RunControl(loop_state, self.dispatcher.wake)
-        self.extensions = ExtensionList(self.dispatcher, reports.routes, self.files)
-        self.ranks = Ranks(self.control, self.dispatcher, reports, alone)
-        self.loop = Loop(
-            process_function, loop_state, reports, self.control, self.dispatcher, self.extensions
-        )
+        self.loop = Loop(process_function, self.state)
+        self.dispatcher, self.control = self.loop.dispatcher, self.loop.control
+        self.extensions = ExtensionList(self.dispatcher, self.loop.reports.routes, self.files)
+        self.ranks = Ranks(self.loop, self.extensions, alone)
         self._generator: Pausable | None = None  # The loop's. It outlives a pause.
 
     def run(
@@ -103,11 +109,25 @@ class Engine:
         max_iters: int | None = None,
         epoch_length: int | None = None,
     ) -> State:
-        """Run until `max_epochs` (1 by default) or `max_iters`, and return the state.
+        """Run until `max_epochs` or `max_iters`, and return the state.
 
-        A run that has not reached its limit goes on, and so does one that is given a higher
-        limit. Otherwise the counters start from 0. An epoch is one pass over the data, unless
-        `epoch_length` says how many iterations it has.
+        A second call goes on with the run if that has not reached its limit, or if it is given a
+        higher one. Otherwise the run is fresh: the counters start from 0, the data is measured
+        again, and the monitors and the log are reset. To force a fresh run, set
+        `state.max_epochs` (or `max_iters`) to None. After an error or Ctrl-C in mid-epoch, a run
+        without a `Checkpoint` goes on with the next epoch, and warns of that.
+
+        Before each epoch's handlers, it calls `set_epoch(epoch - 1)` on the data and on its
+        sampler, batch sampler and dataset, if they have that method. An evaluation does not call
+        it on what it shares with training.
+
+        Args:
+            data: Any iterable, with or without a length. It starts again whenever it ends. None
+                gives batches of None, and needs `epoch_length`.
+            max_epochs: The epoch after which to end. Without either limit, it is 1.
+            max_iters: The iteration after which to end, in place of `max_epochs`. Inside an epoch,
+                it ends the run as `terminate` does.
+            epoch_length: The iterations in an epoch. By default, those of one pass over the data.
         """
         if self._generator and inspect.getgeneratorstate(self._generator) == inspect.GEN_RUNNING:
             raise RuntimeError(
@@ -115,18 +135,22 @@ class Engine:
                 "engine, or use stoker.extensions.Evaluate."
             )
         check_data(data)
+        limits, is_paused = (max_epochs, max_iters, epoch_length), self._generator is not None
         if self._plan is not None and self.loop.may_be_shortened:
-            limits = shorten(self, self._plan, data, (max_epochs, max_iters, epoch_length))
-            max_epochs, max_iters, epoch_length = limits
-        if self._generator is None:
-            self.loop.hook = next((e.run_hook for e in self.extensions if e.run_hook), RunHook())
-        with self.ranks.joined(self.loop.step, self.extensions):
+            limits = shorten(self, self._plan, data, limits)
+        if not is_paused:
+            self.loop.hook = getattr(self.extensions.saver, "run_hook", RunHook())
+        with self.ranks.joined():
             self.files.is_writer = self.ranks.is_writer
             try:
-                with self._mirroring(), self.loop.hook.enclose(self):
-                    if run := self._prepare_run(data, max_epochs, max_iters, epoch_length):
+                with (
+                    mirroring(self.files.mirror, self.ranks, is_paused),
+                    self.loop.hook.enclose(self),
+                ):
+                    if run := self._prepare_run(data, limits):
+                        record = recording(self.files, self.run_record)
                         with (
-                            self._recording(),
+                            record if self._keeps_record() else nullcontext(),
                             reporting_to(self.loop.reports),
                             reading(self.state.dataloader),
                         ):
@@ -139,15 +163,25 @@ class Engine:
         return self.state
 
     def terminate(self, skip_completed: bool = False) -> None:
-        """End the run after the event that is firing. TERMINATE fires, and then COMPLETED."""
+        """End the run after the event that is firing.
+
+        `TERMINATE` fires, and then `COMPLETED` unless it is skipped. A run that goes on later
+        begins a new epoch.
+        """
         self.control.request("stop", "skip_completed" if skip_completed else True)
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
-        """End the epoch after the event that is firing. The next one starts the data again."""
+        """End the epoch after the event that is firing. The next epoch starts the data again.
+
+        `TERMINATE_SINGLE_EPOCH` fires, and then `EPOCH_COMPLETED` unless it is skipped.
+        """
         self.control.request("end_epoch", "skip_epoch_completed" if skip_epoch_completed else True)
 
     def interrupt(self) -> None:
-        """Make `run` return after the event that is firing. The next `run` goes on from there."""
+        """Pause the run after the event that is firing.
+
+        `INTERRUPT` fires, and `run` returns. The next `run` goes on from that very point.
+        """
         self.control.request("pause")
 
     def set_data(self, data: Iterable[Any]) -> None:
@@ -159,10 +193,35 @@ class Engine:
     def add_event_handler(
         self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Call `handler(*args, **kwargs)` on an event or trigger.
+        """Call `handler(*args, **kwargs)` on an event or a trigger.
 
-        The engine is passed too if a required parameter is left for it. An extension is attached
-        whole, with this event as its trigger.
+        The handler also gets the engine, if a required parameter is left for it:
+
+        - `f()`, and `f(a, b)` with two arguments, do not get it.
+        - `f(x)`, and `f(x, a)` with one argument, get it first. `f(a, engine)` gets it by name.
+        - An optional parameter gets it only if it is named `engine`, `trainer` or `evaluator`, or
+          is annotated `Engine`. So `scheduler.step` is called with nothing.
+        - `f(data, scale=2)` with one argument fits both ways. It gets the engine first, with a
+          warning. Pass `data=` by keyword.
+        - `f(*args)` and mocks get it first. Builtins such as `print` get only your arguments.
+
+        Adding or removing a handler while an event fires skips no handler, and runs none twice. A
+        removed one still has its turn in that event.
+
+        >>> from stoker import Events
+        >>> engine = Engine(lambda batch: None)
+        >>> with engine.add_event_handler(Events.STARTED, print, "only in this run"):
+        ...     _ = engine.run([0])
+        only in this run
+
+        Args:
+            event_name: An event, several joined with `|`, or a trigger such as `(5, "epoch")`.
+            handler: Any callable. An `Extension` is attached whole, with this trigger.
+            *args: The handler's arguments. Those from `live` are read at each call.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            ValueError: If the arguments fit the handler neither with the engine nor without it.
         """
         if isinstance(handler, type) and issubclass(handler, Extension):
             check_extension(handler)
@@ -181,7 +240,17 @@ class Engine:
         return RemovableEventHandle(self, event_name, lambda it: it.extensions.remove(handler))
 
     def on(self, event_name: Any, *args: Any, **kwargs: Any) -> Callable[[Handler], Handler]:
-        """`add_event_handler` as a decorator."""
+        """`add_event_handler` as a decorator.
+
+        >>> from stoker import Events
+        >>> engine = Engine(lambda batch: None)
+        >>> @engine.on(Events.EPOCH_COMPLETED(every=2) | Events.COMPLETED, "at")
+        ... def tell(engine, word):
+        ...     print(engine.last_event_name.name, word, engine.state.epoch)
+        >>> _ = engine.run([0], max_epochs=3)
+        EPOCH_COMPLETED at 2
+        COMPLETED at 3
+        """
         self.dispatcher.points(event_name)
 
         def attach(handler: Handler) -> Handler:
@@ -191,26 +260,24 @@ class Engine:
         return attach
 
     def has_event_handler(self, handler: Callable[..., Any], event_name: Any = None) -> bool:
+        """Whether the handler, or one equal to it, is attached to this event, or to any."""
         is_extension = event_name is None and handler in self.extensions
-        return is_extension or any(
-            e.handler == handler for e in self.dispatcher.entries(event_name)
-        )
+        return is_extension or bool(self._serials(handler, event_name))
 
     def remove_event_handler(self, handler: Callable[..., Any], event_name: Any) -> None:
         """Remove a handler, or one equal to it, from the event. An extension is detached whole."""
         if isinstance(handler, Extension) and handler in self.extensions:
             self.extensions.remove(handler)
-        elif serials := {
-            e.serial for e in self.dispatcher.entries(event_name) if e.handler == handler
-        }:
+        elif serials := self._serials(handler, event_name):
             self.dispatcher.remove(lambda entry: entry.serial in serials)
         else:
             raise ValueError(
-                f"{describe(handler)} is not found among the handlers of {event_name}."
+                f"{describe(handler)} is not found among the handlers of {event_name}. "
+                "engine.handlers() lists those that are attached."
             )
 
     def handlers(self) -> list[HandlerInfo]:
-        """Each attached handler, with its event, its priority and whether it has run yet."""
+        """A named tuple for each attached handler: `handler`, `event`, `priority` and `has_run`."""
         entries = self.dispatcher.entries()
         ran = {entry.serial for entry in entries if entry.has_run}
         return [HandlerInfo(e.handler, e.event, e.priority, e.serial in ran) for e in entries]
@@ -218,14 +285,18 @@ class Engine:
     def register_events(
         self, *event_names: Any, event_to_attr: Mapping[Any, str] | None = None
     ) -> None:
-        """Make events of your own known: strings, or members of an `EventEnum`.
+        """Make events of your own known, so that handlers can be attached to them.
 
-        `event_to_attr` names the attribute of the state that an event's filters count by.
+        Args:
+            *event_names: Strings, or members of an `EventEnum`.
+            event_to_attr: For each event, the attribute of the state that its filters count by.
+                The attribute starts at 0, and your code raises it.
         """
         self.dispatcher.register(event_names, event_to_attr)
         self.dispatcher.add_counters(self.state)
 
     def has_registered_events(self, event: Any) -> bool:
+        """Whether this is one of the loop's events, or one that `register_events` was given."""
         return event in self._allowed_events
 
     def fire_event(self, event_name: Any) -> None:
@@ -234,28 +305,45 @@ class Engine:
         self.dispatcher.fire(self, handlers, *[None] * handlers.has_value)
 
     def defer(self, callback: Callable[[Any], object]) -> None:
-        """Call `callback(engine)` once, later in the event that is firing, at its priority.
+        """Call `callback(engine)` once, later in the event that is firing.
 
-        It runs after the handlers of the same priority. Outside any event it runs at once.
+        It runs after the handlers that have the callback's priority. Outside any event it runs at
+        once.
         """
         self.dispatcher.defer(self, callback)
 
     def extend(self, *extensions: Extension, trigger: Trigger | None = None) -> None:
-        """Attach extensions, all or none. A `trigger` replaces their own."""
+        """Attach extensions, all or none.
+
+        Their priorities put them in order. So the order of the arguments matters only between
+        extensions that change the same object.
+
+        Args:
+            *extensions: Instances of `Extension`.
+            trigger: Replaces the trigger of each.
+        """
         self.extensions.add(self, extensions, trigger)
 
     def listen(
         self, listener: Listener, keys: KeysLike = None, *, source: Source | None = None
     ) -> None:
-        """Call `listener(key, value, weight)` for each reported value, such as `Window.add`.
+        """Call `listener(key, value, weight)` for each reported value.
 
-        A value is a float, a media wrapper, or a float64 tensor that is still on its accelerator.
-        `source` narrows it to what the "step" reports, or to what any "handler" does.
+        Args:
+            listener: A function such as a window's `add`. The value is a float, a media wrapper,
+                or a float64 tensor that is still on its accelerator.
+            keys: The names or glob patterns to listen to. By default, all.
+            source: "step" for only what the step reports, or "handler" for only what handlers do.
         """
         self.loop.reports.routes.listen(listener, Keys(keys), source, self.dispatcher.attaching)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """`epoch_length`, `iteration`, the run's limit and the user's keys."""
+        """The state's `epoch_length`, `iteration`, limit and `state_dict_user_keys`.
+
+        `Checkpoint` saves this, each extension's `state_dict` and more. To save them yourself,
+        do so at an epoch's end after all readers, on `Events.EPOCH_COMPLETED(priority=0)`, and
+        load them before `run`.
+        """
         return save_position(self.state, self.state_dict_user_keys)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -269,7 +357,18 @@ class Engine:
 
     @property
     def live(self) -> LiveState:
-        """`engine.live.epoch`, as a handler's argument, is the state's `epoch` at each call."""
+        """Attributes of the state as a handler's arguments, which are read at each call.
+
+        Python reads `engine.state.epoch` once, when you attach. A handler that is given that gets
+        0 for ever, and Stoker warns. Pass `engine.live.epoch`.
+
+        >>> engine = Engine(lambda batch: batch)
+        >>> live = engine.live
+        >>> _ = engine.add_event_handler((1, "epoch"), print, live.epoch, live.metrics["loss"])
+        >>> _ = engine.run([1, 2], max_epochs=2)
+        1 1.5
+        2 1.5
+        """
         return LiveState(self)
 
     @property
@@ -282,7 +381,10 @@ class Engine:
         """Read by Ignite's progress bar."""
         return list(self.dispatcher.events)
 
-    def _prepare_run(self, data: Iterable[Any] | None, *limits: int | None) -> Pausable | None:
+    def _serials(self, handler: object, trigger: Any) -> set[int]:
+        return {e.serial for e in self.dispatcher.entries(trigger) if e.handler == handler}
+
+    def _prepare_run(self, data: Iterable[Any] | None, limits: Limits) -> Pausable | None:
         """The paused run, or a new one. None if a saved run turns out to have finished."""
         state, loop, is_paused = self.state, self.loop, self._generator is not None
         resumes = not is_paused and loop.hook.has_saved_run(self)
@@ -292,12 +394,12 @@ class Engine:
             warn(
                 f"the last run broke off in epoch {state.epoch}, at iteration {state.iteration}, "
                 "and this one does not finish that epoch. To have it do so, write "
-                "engine.state.epoch -= 1 before run(). A run that a Checkpoint has saved does."
+                "engine.state.epoch -= 1 before run(), or attach a Checkpoint from the start."
             )
         is_shared = self.ranks.coordinator.size > 1  # Other ranks may have all the data.
         length = loop.fetcher.iterations_in(data)
         restarts = plan_run(
-            state, data, *limits, pass_length=length, paused=is_paused, may_be_empty=is_shared
+            state, data, limits, pass_length=length, paused=is_paused, may_be_empty=is_shared
         )
         loop.state.counters = state  # The user may have replaced it.
         loop.reports.follow(state)
@@ -306,38 +408,39 @@ class Engine:
             self._generator.close()
         if not loop.fetcher.keeps_data:
             state.dataloader = data
-        if self._generator is None:
-            start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
-            self._begin_record(start)
-            self.files.start(start == "fresh")
-            loop.reset(start == "fresh")
-            goes_on = loop.hook.restore(self, data)
-            has_finished = self.run_record.status != "running"
-            if self.files.mirror is not None:
-                is_own = self.files.is_claimed() or self._keeps_record()
-                accept(self.files.mirror, self.ranks.coordinator, is_own, goes_on, has_finished)
-            if not goes_on:
-                if has_finished:
-                    self.extensions.call_each(lambda it: it.after_loading_finished_run(self))
-                return None
-            if (self.files.earlier_record or {}).get("id") == self.run_record.id:
-                self.files.earlier_record = None
-            if self._keeps_record():
-                limit = state.max_epochs if state.max_iters is None else state.max_iters
-                self.run_record.add_start(state.iteration, limit, self.files)
-            self._generator = self._run_and_close()
+        start: Start = "resumed" if resumes else "continued" if state.iteration else "fresh"
+        if self._generator is None and not self._start(data, start):
+            return None
         verb = "goes on" if state.iteration else "starts"
         self.logger.info("Run %s at iteration %d.", verb, state.iteration)
         return self._generator
 
-    def _begin_record(self, start: Start) -> None:
+    def _start(self, data: Iterable[Any] | None, start: Start) -> bool:
+        """Begin the run's record, and restore a saved run. False if that has nothing left to do."""
+        state, files = self.state, self.files
         earlier, self.run_record = self.run_record, RunRecord(start, self._config)
-        found = read_record(self.files.root) if self._keeps_record() else None
-        self.files.earlier_record = found
+        found = files.earlier_record = read_record(files.root) if self._keeps_record() else None
         if start == "continued":
-            self.run_record.load_state_dict(
-                found if found and not earlier.starts else earlier.state_dict()
-            )
+            saved = found if found and not earlier.starts else earlier.state_dict()
+            self.run_record.load_state_dict(saved)
+        files.start(start == "fresh")
+        self.loop.reset(start == "fresh")
+        goes_on = self.loop.hook.restore(self, data)
+        has_finished = self.run_record.status != "running"
+        if files.mirror is not None:
+            is_own = files.is_claimed() or self._keeps_record()
+            accept(files.mirror, self.ranks, is_own, goes_on, has_finished)
+        if not goes_on:
+            if has_finished:
+                self.extensions.call_each(lambda it: it.after_loading_finished_run(self))
+            return False
+        if (files.earlier_record or {}).get("id") == self.run_record.id:
+            files.earlier_record = None
+        if self._keeps_record():
+            limit = state.max_epochs if state.max_iters is None else state.max_iters
+            self.run_record.add_start(state.iteration, limit, files)
+        self._generator = self._run_and_close()
+        return True
 
     def _keeps_record(self) -> bool:
         """An evaluator that shares the folder of a training run leaves that run's record alone."""
@@ -345,14 +448,6 @@ class Engine:
             return False
         is_own_folder = self.files.is_claimed() or self._config is not None
         return is_own_folder or not disk.exists(self.files.path(checkpoints.FOLDER))
-
-    def _mirroring(self) -> AbstractContextManager[None]:
-        if self.files.mirror is None:
-            return nullcontext()
-        return mirroring(self.files.mirror, self.ranks, self._generator is not None)
-
-    def _recording(self) -> AbstractContextManager[None]:
-        return recording(self.files, self.run_record) if self._keeps_record() else nullcontext()
 
     def _run_and_close(self) -> Pausable:
         self.extensions.are_running = True

@@ -16,7 +16,16 @@ _NEVER: float = 2**30 - 1
 
 
 class RemovableEventHandle:
-    """Undoes one `add_event_handler`, by `remove()` or at the end of a `with` block."""
+    """What `Engine.add_event_handler` returns. It undoes that one call.
+
+    Call `remove()`, or use it in a `with` block, at whose end the handler is removed.
+
+    >>> from stoker import Engine, Events
+    >>> engine = Engine(lambda batch: None)
+    >>> engine.add_event_handler(Events.STARTED, print, "hello").remove()
+    >>> engine.has_event_handler(print)
+    False
+    """
 
     def __init__(self, engine: Any, event_name: Any, undo: Callable[[Any], None]) -> None:
         self.event_name = event_name
@@ -93,11 +102,6 @@ class HandlerList:
         # In place, so that an event that is firing reaches the new entry.
         insort(self.entries, entry, key=lambda entry: entry.order)
         self.skip_until = 0
-
-    def remove(self, unwanted: Callable[[HandlerEntry], bool]) -> None:
-        kept = [entry for entry in self.entries if not unwanted(entry)]
-        if len(kept) < len(self.entries):
-            self.entries = kept  # A new list, so that an event that is firing misses no entry.
 
     def update_skip(self) -> None:
         """Work out the range of counts in which no entry is due."""
