@@ -1,5 +1,6 @@
 """The files or folders of the best models, named by their rank, epoch or iteration."""
 
+import functools
 import glob
 import os
 import re
@@ -52,34 +53,32 @@ class BestFiles:
         write: Callable[[Look, Path], object],
     ) -> None:
         """Go from one list to the other. `write` makes what is new, before any name changes."""
-        places = {
-            look["number"]: path for look, path in zip(old, self._paths(files, old), strict=True)
-        }
-        moves = {}
+        scratch, old_paths, moves = self._scratch(files), self._paths(files, old), {}
+        places = {look["number"]: path for look, path in zip(old, old_paths, strict=True)}
         try:
             for look, target in zip(new, self._paths(files, new), strict=True):
                 if (source := places.pop(look["number"], None)) is None:
-                    disk.remove(source := self._scratch(files) / str(look["number"]))
+                    disk.remove(source := scratch / str(look["number"]))
                     disk.make_folder(source.parent)
                     write(look, source)
                 if source != target and disk.exists(source):
                     moves[source] = target
-            known = set(self._paths(files, old))
-            for path in set(moves.values()) - known:
+            for path in set(moves.values()).difference(old_paths):
                 for file in files_under(path):
                     files.set_aside(file)
                 disk.remove(path)
             for number, path in places.items():
                 # A file is replaced in one step. A folder first leaves its name, also in one.
                 if disk.is_folder(path) or (path not in moves.values() and disk.exists(path)):
-                    disk.move(path, self._scratch(files) / f"dropped-{number}")
+                    disk.move(path, scratch / f"dropped-{number}")
             while moves:
                 source = next(each for each in moves if moves[each] not in moves)
-                _replace(source, target := moves.pop(source))
+                disk.make_folder((target := moves.pop(source)).parent)
+                retry(functools.partial(os.replace, source, target), target)
                 for file in files_under(target):
                     files.keep(file)
         finally:
-            disk.remove(self._scratch(files))
+            disk.remove(scratch)
 
     def take_over(self, files: RunFolder, looks: Sequence[Look]) -> None:
         """Leave only these: others are an earlier run's, or from after the checkpoint."""
@@ -110,13 +109,3 @@ def read_contents(path: Path) -> Contents:
         file.relative_to(path).as_posix(): torch.from_numpy(np.fromfile(file, np.uint8))
         for file in files_under(path)
     }
-
-
-def write_contents(contents: Contents, path: Path) -> None:
-    for name, values in contents.items():
-        disk.replace(path / name, values.numpy().tofile)
-
-
-def _replace(source: Path, target: Path) -> None:
-    disk.make_folder(target.parent)
-    retry(lambda: os.replace(source, target), target)

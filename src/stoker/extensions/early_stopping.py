@@ -29,18 +29,15 @@ class EarlyStopping(Monitor):
     ) -> None:
         super().__init__(minimize, maximize, trigger, after)
         self._patience = whole_number("patience", patience, 1)
-        self._min_delta = non_negative("min_delta", min_delta)
+        self._threshold = non_negative("min_delta", min_delta)
 
     @property
     def wants_to_stop(self) -> bool:  # type: ignore[override]
         before_end = self._before_end or {}  # A look at the run's end stops nothing.
         return bool(before_end.get("bad_looks", self._bad_looks) >= self._patience)
 
-    def _threshold_for(self, best: float) -> float:
-        return best - self._min_delta
-
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
-        is_running = engine and self._before_end is None and not engine.should_terminate
-        if engine and is_running and self.wants_to_stop:
+        is_ending = self._before_end is not None
+        if engine and self.wants_to_stop and not (is_ending or engine.should_terminate):
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

@@ -20,8 +20,8 @@ from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded, reshard, sharded_modules
 from stoker.engine import EndEvents, Engine, Trigger, accepts, signature_of
 from stoker.events import Events
-from stoker.extensions.best_files import BestFiles, Contents, Look, read_contents, write_contents
-from stoker.extensions.evaluated_model import EvaluatedModel, ModelLike
+from stoker.extensions.best_files import BestFiles, Contents, Look, read_contents
+from stoker.extensions.evaluation import EvaluatedModel, ModelLike
 from stoker.extensions.monitor import Monitor, explains_arguments
 from stoker.messages import describe, warn
 from stoker.rng import fork_rng
@@ -118,10 +118,6 @@ class KeepBest(Monitor):
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "displaced": self._displaced}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._displaced: dict[int, Contents] = dict(state.get("displaced", {}))
-
     def _progress(self) -> dict[str, Any]:
         return {**super()._progress(), "kept": self._kept, "weights": self._weights}
 
@@ -130,17 +126,15 @@ class KeepBest(Monitor):
         only = {"number": 0, "value": self.best, "format": "torch.save"}  # Of an older checkpoint.
         self._kept: list[Look] = list(state.get("kept", [] if self.best is None else [only]))
         self._weights: dict[str, Any] | None = state.get("weights")  # The best, on rank 0.
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._kept, self._weights, self._displaced = [], None, {}
+        self._displaced: dict[int, Contents] = dict(state.get("displaced", {}))
 
     def _take_back(self, engine: Engine) -> None:
-        kept, displaced, self._displaced = self._kept, self._displaced, {}
+        kept, displaced = self._kept, self._displaced
         super()._take_back(engine)
 
         def write(look: Look, path: Path) -> None:
-            write_contents(displaced.get(look["number"], {}), path)
+            for name, contents in displaced.get(look["number"], {}).items():
+                disk.replace(path / name, contents.numpy().tofile)
 
         if engine.files.is_writer and kept != self._kept:
             self._files.arrange(engine.files, kept, self._kept, write)

@@ -20,6 +20,7 @@ from stoker.reporting.window import Window
 from stoker.storage.record import RunRecord
 
 _EPOCHS_BEFORE_WARNING = 3
+_NO_PROGRESS: Mapping[str, Any] = {"best": None, "bad_looks": 0, "looks": 0, "window": {}}
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -60,6 +61,7 @@ class Monitor(Extension):
 
     best: float | None
     """The best value so far."""
+    _threshold, _is_relative = 0.0, False  # By how much an improvement must beat the best.
 
     def __init__(
         self, minimize: str | None, maximize: str | None, trigger: Trigger | None, after: int
@@ -88,23 +90,23 @@ class Monitor(Extension):
         engine.add_event_handler(Events.COMPLETED(priority=-math.inf), self._end)
         engine.register_events(EndEvents.ENDING)
         engine.add_event_handler(EndEvents.ENDING(priority=math.inf), self._mark_end)
+        key = glob.escape(self._key)
         if self.trigger is not None:
-            engine.listen(self._window.add, glob.escape(self._key))
-            engine.listen(self._on_report_at_end, glob.escape(self._key), source="handler")
+            engine.listen(self._window.add, key)
+            engine.listen(self._on_report_at_end, key, source="handler")
             for event in split_events(self.trigger):
                 period = getattr(event, "filter", None)
                 if isinstance(period, Periodic) and period.first > 1:  # It has an `after=`.
                     skipped = event(once=period.first - 1, priority=-math.inf)
                     engine.add_event_handler(skipped, self._drop_skipped)
             return
-        engine.listen((window := self._window).add, glob.escape(self._key), source="step")
+        engine.listen((window := self._window).add, key, source="step")
         # In a lambda, or a checkpoint would save the window as a handler's owner.
         engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), lambda: window.clear())
         engine.add_event_handler((1, "epoch"), self.__call__)
         # Its siblings too: when "val/loss" comes without "val/acc", the slip can be told at once.
-        prefix, slash, _ = self._key.rpartition("/")
-        siblings = glob.escape(prefix) + "/*" if slash else glob.escape(self._key)
-        engine.listen(self._on_handler_report, siblings, source="handler")
+        prefix, slash, _ = key.rpartition("/")
+        engine.listen(self._on_handler_report, f"{prefix}/*" if slash else key, source="handler")
 
     def __call__(self, engine: Engine) -> None:
         self._look_at(self._window, engine)
@@ -119,7 +121,6 @@ class Monitor(Extension):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._load_progress(state)
-        self._before_end: dict[str, Any] | None = state.get("before_end")
         self._record = None
 
     def _progress(self) -> dict[str, Any]:
@@ -131,9 +132,11 @@ class Monitor(Extension):
         }
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
+        """Also resets it, so a subclass's own entries may be missing."""
         self.best = state["best"]
         self._bad_looks, self._looks = state["bad_looks"], state["looks"]
         self._window.load_state_dict(state["window"])
+        self._before_end: dict[str, Any] | None = state.get("before_end")
 
     def _mark_end(self) -> None:
         self._before_end = self._progress()
@@ -142,23 +145,16 @@ class Monitor(Extension):
         """A run that goes on has not had the looks of its earlier end."""
         if self._before_end is not None:
             self._load_progress(self._before_end)
-            self._before_end = None
 
     def _drop_skipped(self) -> None:
         if not self._looks:
             self._window.clear()
 
-    def _threshold_for(self, best: float) -> float:
-        """The value that an improvement must be below. Both are signed so that lower is better."""
-        return best
-
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
         raise NotImplementedError
 
     def _reset(self) -> None:
-        self.best = self._before_end = None
-        self._bad_looks = self._looks = 0
-        self._window.clear()
+        self._load_progress(_NO_PROGRESS)
         self._warned_of_nan = self._warned_of_key = False
 
     def _look(self, value: float, engine: Engine | None) -> None:
@@ -169,13 +165,20 @@ class Monitor(Extension):
             self._warned_of_nan = True
             where = "" if engine is None else f" at iteration {engine.state.iteration}"
             warn(f"{self.name}: {self._key!r} is NaN{where}, which counts as no improvement.")
-        bar = math.inf if self.best is None else self._threshold_for(self._sign * self.best)
-        improved = self._sign * value < bar
-        if improved:
+        if improved := self._sign * value < self._value_to_beat():
             self.best, self._bad_looks = value, 0
         else:
             self._bad_looks += 1
         self._after_look(value, improved, engine)
+
+    def _value_to_beat(self) -> float:
+        """Signed so that lower is better."""
+        if self.best is None:
+            return math.inf
+        best = self._sign * self.best
+        if self._is_relative:
+            return best * (1.0 - math.copysign(self._threshold, best))
+        return best - self._threshold
 
     def _begin(self, engine: Engine) -> None:
         # Progress that was loaded stays. That of an earlier run in this process goes.
@@ -186,7 +189,7 @@ class Monitor(Extension):
         if not engine.run_record.is_restored:
             self._take_back(engine)
 
-    def _on_report_at_end(self, key: str, value: Number | Media, weight: Number) -> None:
+    def _on_report_at_end(self, *report: object) -> None:
         if self._before_end is not None and self._engine.last_event_name == EndEvents.ENDING:
             self._engine.defer(self.__call__)  # Its trigger will not come again.
 

@@ -1,11 +1,12 @@
 """Shows how far the whole run has got."""
 
+import logging
 import math
 import os
 import sys
 import time
-from contextlib import suppress
-from typing import TextIO
+from contextlib import closing, suppress
+from typing import Any, TextIO
 
 from tqdm import tqdm
 from tqdm.utils import disp_len
@@ -14,7 +15,6 @@ from stoker.distributed import world_size
 from stoker.engine import Engine, Extension, State
 from stoker.events import Events, Priority
 from stoker.extensions.log_report import LogReport
-from stoker.extensions.status_line import StatusLine
 from stoker.messages import number_text, printable
 from stoker.reporting.window import Window
 from stoker.storage.record import RunRecord
@@ -49,9 +49,8 @@ class ProgressBar(Extension):
         engine.listen(self._window.add)
         engine.register_events(LogReport.ROW_LOGGED)
         # The later two reopen the bar of a run that was paused.
-        engine.add_event_handler(
-            Events.STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED, self._open
-        )
+        opening = Events.STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED
+        engine.add_event_handler(opening, self._open)
         engine.add_event_handler(Events.EPOCH_STARTED(priority=math.inf), self._begin_epoch)
         engine.add_event_handler(Events.EPOCH_COMPLETED | LogReport.ROW_LOGGED, self._take_means)
         engine.add_event_handler(Events.INTERRUPT(priority=-math.inf), self.close)
@@ -67,10 +66,8 @@ class ProgressBar(Extension):
     def close(self) -> None:
         state, line, self._state, self._line = self._state, self._line, None, None
         if state is not None and line is not None:
-            try:
+            with closing(line):
                 line.show(self._text(state))
-            finally:
-                line.close(keep=not line.is_nested)
         elif state is not None:
             self._print(state)
 
@@ -160,3 +157,77 @@ class ProgressBar(Extension):
 def _finite(limit: int | None) -> int:
     """The limit, or 0 if there is none."""
     return 0 if limit is None or limit == math.inf else limit
+
+
+class StatusLine:
+    """The terminal's last line, drawn over and over. All other output appears above it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._text = ""
+        self._shown = 0  # The width of what is on the screen.
+        self._line_is_free = True
+        self._process = os.getpid()
+        self._guards = {name: _Guard(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        for name, guard in self._guards.items():
+            setattr(sys, name, guard)
+            _redirect_logging(guard.stream, guard)
+
+    def show(self, text: str) -> None:
+        self._text = text
+        if self._line_is_free:
+            width = disp_len(text)
+            self._put("\r" + text + " " * (self._shown - width))
+            self._shown = width
+
+    def close(self) -> None:
+        for name, guard in self._guards.items():
+            if getattr(sys, name) is guard:
+                setattr(sys, name, guard.stream)
+            _redirect_logging(guard, guard.stream)
+        self._erase()
+        if not isinstance(self._stream, _Guard):  # A bar inside another's run leaves no line.
+            self._put(("" if self._line_is_free else "\n") + self._text + "\n")
+        self._process = -1  # Somebody may have kept one of the guards.
+
+    def make_way(self, stream: TextIO, text: str) -> int:
+        if not text or os.getpid() != self._process:  # Loader workers inherit the guards.
+            return stream.write(text)
+        self._erase()
+        count = stream.write(text)
+        stream.flush()
+        self._line_is_free = text.endswith(("\n", "\r"))
+        if text.endswith("\n") and self._text:
+            self.show(self._text)
+        return count
+
+    def _erase(self) -> None:
+        if self._shown:
+            self._put("\r" + " " * self._shown + "\r")
+            self._shown = 0
+
+    def _put(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
+
+
+def _redirect_logging(old: Any, new: Any) -> None:
+    """A logging handler holds the stream that it was made with, whatever `sys` has now."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.setStream(new)
+
+
+class _Guard:
+    def __init__(self, stream: TextIO, line: StatusLine) -> None:
+        self.stream, self._line = stream, line
+
+    def write(self, text: str) -> int:
+        return self._line.make_way(self.stream, text)
+
+    def writelines(self, lines: Any) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)

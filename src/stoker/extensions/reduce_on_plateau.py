@@ -61,21 +61,20 @@ class ReduceOnPlateau(Monitor):
             )
         if threshold_mode not in ("rel", "abs"):
             raise ValueError(f'threshold_mode= is {describe(threshold_mode)}, not "rel" or "abs".')
-        self._min_lr: float | list[float]
-        if isinstance(min_lr, list | tuple):
-            if len(min_lr) != len(optimizer.param_groups):
-                raise ValueError(
-                    f"min_lr= has {len(min_lr)} entries, but the optimizer has "
-                    f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
-                )
+        if not isinstance(min_lr, list | tuple):
+            self._min_lr: float | list[float] = non_negative("min_lr", min_lr)
+        elif len(min_lr) == len(optimizer.param_groups):
             self._min_lr = [non_negative("min_lr", floor) for floor in min_lr]
         else:
-            self._min_lr = non_negative("min_lr", min_lr)
+            raise ValueError(
+                f"min_lr= has {len(min_lr)} entries, but the optimizer has "
+                f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
+            )
         self._optimizer = optimizer
         self._factor = float(factor)
         self._patience = whole_number("patience", patience, 0)
         self._threshold = non_negative("threshold", threshold)
-        self._relative = threshold_mode == "rel"
+        self._is_relative = threshold_mode == "rel"
         self._cooldown = whole_number("cooldown", cooldown, 0)
         self._eps = non_negative("eps", eps)
 
@@ -99,7 +98,7 @@ class ReduceOnPlateau(Monitor):
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         super()._load_progress(state)
-        self._cooling: int = state["cooling"]
+        self._cooling: int = state.get("cooling", 0)
         self._scales: dict[int, float] = dict(state.get("scales", {}))  # All reductions, by group.
 
     def after_new_schedule(self, optimizer: Any, new_rates: Sequence[bool | None]) -> None:
@@ -111,15 +110,6 @@ class ReduceOnPlateau(Monitor):
                 group = optimizer.param_groups[number]
                 set_option(group, "lr", float(group["lr"]) * self._scales[number])
                 self._scale_schedules({number: self._scales[number]})
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._cooling, self._scales = 0, {}
-
-    def _threshold_for(self, best: float) -> float:
-        if not self._relative:
-            return best - self._threshold
-        return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
 
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
         if engine and self._before_end is not None:

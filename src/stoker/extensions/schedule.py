@@ -43,15 +43,13 @@ class Schedule(Extension):
         self.state_key = f"{self.state_key or type(self).__name__}({type(scheduler).__name__})"
 
     def attach(self, engine: Engine) -> None:
-        for other in engine.extensions:
-            if isinstance(other, Schedule) and self._repeats(other):
-                warn(
-                    f"this engine has a Schedule of a {type(self._scheduler).__name__} on the same "
-                    "optimizer and trigger already, so the rate will be stepped twice. If a "
-                    "notebook's cell has run again, run the cell that makes the engine first. "
-                    "create_trainer steps its scheduler= itself."
-                )
-                return
+        if any(isinstance(other, Schedule) and self._repeats(other) for other in engine.extensions):
+            warn(
+                f"this engine has a Schedule of a {type(self._scheduler).__name__} on the same "
+                "optimizer and trigger already, so the rate will be stepped twice. If a "
+                "notebook's cell has run again, run the cell that makes the engine first. "
+                "create_trainer steps its scheduler= itself."
+            )
 
     def __call__(self, engine: Engine) -> None:
         self._scheduler.step()
