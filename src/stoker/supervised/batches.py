@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.engine import accepts
+from stoker.arguments import check_functions
+from stoker.engine import accepts, signature_of
 from stoker.messages import describe, name_of
 
 Device = torch.device | str | int | None
@@ -34,11 +35,10 @@ def preparer(
     options = {"device": device, "non_blocking": non_blocking}
     if prepare_batch is None:
         return lambda batch: moved(_pair(batch, "the batch is"), device, non_blocking)
+    check_functions(prepare_batch=prepare_batch)
     gave = "prepare_batch returned"
-    try:
-        signature = inspect.signature(prepare_batch)
-    except ValueError:  # Builtins such as itemgetter have no signature, and take the batch.
-        signature = inspect.signature(unchanged)
+    # Builtins such as itemgetter have no signature, and take the batch.
+    signature = signature_of(prepare_batch) or inspect.signature(unchanged)
     if accepts(signature, (None,), options):
         return lambda batch: _pair(prepare_batch(batch, **options), gave)
     if accepts(signature, (None,), {}):

@@ -1,4 +1,4 @@
-"""`create_supervised_evaluator`."""
+"""`create_supervised_evaluator`, and its metrics. It imports neither Ignite nor torchmetrics."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -10,15 +10,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stoker.arguments import check_functions, check_model
 from stoker.engine import Engine
-from stoker.events import Events
-from stoker.extensions.extra_forward_passes import ExtraForwardPasses
+from stoker.events import Events, Priority
+from stoker.extensions.evaluation import ExtraForwardPasses
+from stoker.messages import describe
 from stoker.reporting.batches import default_weight
+from stoker.reporting.reports import report
 from stoker.storage.folder import Name
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
-from stoker.supervised.metrics import Metrics
 from stoker.supervised.precision import AmpMode, autocaster, device_of
 from stoker.supervised.replicas import Replicas
 from stoker.torch_internals import uncompiled
+
+_EXAMPLE = 'metrics={"accuracy": Accuracy()}'
 
 
 def _prediction_and_target(x: Any, y: Any, y_pred: Any) -> tuple[Any, Any]:
@@ -48,12 +51,8 @@ def create_supervised_evaluator(
     {'error': 0.25}
     """
     check_model(model, MODEL_FIX)
-    check_functions(
-        prepare_batch=unchanged if prepare_batch is None else prepare_batch,
-        model_transform=model_transform,
-        output_transform=output_transform,
-        model_fn=model_fn,
-    )
+    transforms = {"model_transform": model_transform, "output_transform": output_transform}
+    check_functions(model_fn=model_fn, **transforms)
     # Ranks may have different numbers of batches, so DDP must not get to send its buffers.
     module, wrapper = model, uncompiled(model)
     if isinstance(wrapper, DistributedDataParallel):
@@ -86,3 +85,80 @@ def create_supervised_evaluator(
         passes = ExtraForwardPasses([model], lambda batch: forward(prepare(batch)[0]))
         evaluator.extend(passes, trigger=Events.EPOCH_STARTED)
     return evaluator
+
+
+class Metrics:
+    """`device()` says where the states of torchmetrics objects belong."""
+
+    def __init__(self, metrics: Any, device: Callable[[], torch.device]) -> None:
+        self._device = device
+        self._attachable: dict[str, Any] = {}
+        self._updatable: dict[str, Any] = {}
+        self._functions: dict[str, Any] = {}
+        if _is_updatable(metrics) and hasattr(metrics, "keys"):
+            self._updatable[""] = metrics  # A MetricCollection names its results itself.
+        elif isinstance(metrics, Mapping | torch.nn.ModuleDict):
+            for name, metric in metrics.items():
+                self._kind_of(name, metric)[name] = metric
+        elif metrics is not None:
+            raise TypeError(f"metrics= takes metrics by name, not {describe(metrics)}: {_EXAMPLE}.")
+        self._distinct = list({id(metric): metric for metric in self._updatable.values()}.values())
+
+    def attach(self, engine: Engine) -> None:
+        for name, metric in self._attachable.items():
+            metric.attach(engine, name)
+        if self._updatable:
+            engine.add_event_handler(Events.EPOCH_STARTED, self._reset)
+            before_readers = Events.EPOCH_COMPLETED(priority=Priority.WRITER)
+            engine.add_event_handler(before_readers, self._compute)
+
+    def update(self, output: Any, y_pred: Any, y: Any) -> None:
+        """Like Ignite's, the others read the step's output, if it has the two in it."""
+        if isinstance(output, Mapping) and "y_pred" in output and "y" in output:
+            y_pred, y = output["y_pred"], output["y"]
+        elif isinstance(output, tuple | list) and len(output) == 2:
+            y_pred, y = output
+        for metric in self._distinct:
+            metric.update(y_pred, y)
+        if self._functions:
+            report({name: function(y_pred, y) for name, function in self._functions.items()})
+
+    def _kind_of(self, name: object, metric: object) -> dict[str, Any]:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a metric is named {describe(name)}, not by a word: {_EXAMPLE}.")
+        if isinstance(metric, type):
+            raise TypeError(
+                f"the metric {name!r} is {describe(metric)}. Create one: {metric.__name__}(...)."
+            )
+        if callable(getattr(metric, "attach", None)):
+            return self._attachable
+        if _is_updatable(metric):
+            return self._updatable
+        if callable(metric):
+            return self._functions
+        raise TypeError(
+            f"the metric {name!r} is {describe(metric)}, not an Ignite metric, a torchmetrics "
+            "object or a function of (y_pred, y)."
+        )
+
+    def _reset(self) -> None:
+        for metric in self._distinct:
+            if isinstance(metric, Module):
+                metric.to(self._device())
+            metric.reset()
+
+    def _compute(self, engine: Engine) -> None:
+        for name, metric in self._updatable.items():
+            results = metric.compute()
+            if isinstance(results, Mapping):
+                named = {f"{name}/{key}" if name else key: part for key, part in results.items()}
+            else:
+                named = {name: results}
+            for key, result in named.items():
+                if isinstance(result, torch.Tensor):
+                    result = result.cpu() if result.ndim else result.item()
+                engine.state.metrics[key] = result
+
+
+def _is_updatable(metric: object) -> bool:
+    return all(callable(getattr(metric, name, None)) for name in ("reset", "update", "compute"))

@@ -58,22 +58,20 @@ def loss_of(output: Any) -> Tensor:
             f"loss_step returned no 'loss', only {describe(list(output))}. Add that key. A Hugging "
             "Face model gives a loss only if the batch has 'labels'."
         )
-    if not isinstance(loss, Tensor):
-        raise TypeError(
-            f"loss_step returned {describe(loss)} as the loss, not a tensor. Return the loss, "
-            'without .item(), or a mapping such as {"loss": loss, "accuracy": accuracy}.'
-        )
-    loss = as_scalar(loss, "loss_step")
-    if not loss.requires_grad:
+    fix = 'Return the loss, without .item(), or a mapping such as {"loss": loss, "accuracy": acc}.'
+    if not (checked := checked_loss(loss, "loss_step", fix)).requires_grad:
         raise ValueError(
             "loss_step returned a loss without a graph, so nothing can learn from it. Return it "
             "without .detach(), torch.tensor() and torch.no_grad(), and check that the model has "
             "parameters with requires_grad."
         )
-    return loss
+    return checked
 
 
-def as_scalar(loss: Tensor, source: str) -> Tensor:
+def checked_loss(loss: object, source: str, fix: str) -> Tensor:
+    """Without dimensions. `fix` is for what is no tensor."""
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"{source} returned {describe(loss)} as the loss, not a tensor. {fix}")
     if loss.ndim and loss.numel() != 1:
         raise ValueError(
             f"{source} returned {describe(loss)}, not one number. Reduce it with .mean()."

@@ -70,7 +70,22 @@ def find_lr(
         result.plot("rates.png")
         print(result.suggestion)
     """
-    _check(trainer, model, optimizer, data, start, end)
+    if not isinstance(trainer, Engine):
+        raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")
+    check_model(model, _ORDER)
+    check_optimizer(optimizer, _ORDER)
+    check_data(data)
+    if data is None or isinstance(data, Iterator):
+        raise TypeError(
+            f"the data is {describe(data)}, which find_lr would use up. Pass a DataLoader, a list "
+            "of batches, or an object whose __iter__ starts again."
+        )
+    are_numbers = isinstance(start, Real) and isinstance(end, Real)
+    if not (are_numbers and 0 < start < end < math.inf):
+        raise ValueError(
+            f"start= is {describe(start)} and end= is {describe(end)}, but they must be rising "
+            "rates above 0, such as start=1e-7, end=10."
+        )
     count = whole_number("steps", steps, 2, bools=False)
     planned = np.geomspace(start, end, count).tolist()
     bases = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
@@ -109,28 +124,6 @@ def find_lr(
             'the loss from it, or {"loss": loss}.'
         )
     return RangeTest(rates, losses, _suggest(rates, losses))
-
-
-def _check(trainer: Any, model: Any, optimizer: Any, data: Any, start: Any, end: Any) -> None:
-    if not isinstance(trainer, Engine):
-        raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")
-    check_model(model, _ORDER)
-    check_optimizer(optimizer, _ORDER)
-    check_data(data)
-    if data is None or isinstance(data, Iterator):
-        raise TypeError(
-            f"the data is {describe(data)}, which find_lr would use up. Pass a DataLoader, a list "
-            "of batches, or an object whose __iter__ starts again."
-        )
-    if not (
-        isinstance(start, Real)
-        and isinstance(end, Real)
-        and 0 < float(start) < float(end) < math.inf
-    ):
-        raise ValueError(
-            f"start= is {describe(start)} and end= is {describe(end)}, but they must be rising "
-            "rates above 0, such as start=1e-7, end=10."
-        )
 
 
 def _with_step_alone(trainer: Engine, data: Iterable[Any]) -> Engine:

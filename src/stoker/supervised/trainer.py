@@ -1,30 +1,29 @@
-"""`create_supervised_trainer`."""
+"""`create_supervised_trainer`, in which an iteration is one batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stoker.arguments import (
-    check_functions,
-    check_model,
-    check_optimizer,
-    positive_or_none,
-    whole_number,
-)
+from stoker.arguments import check_functions, check_model, check_optimizer, whole_number
+from stoker.distributed import ddp, fsdp
 from stoker.engine import Engine
-from stoker.messages import describe, warn
+from stoker.events import Events, Priority
+from stoker.messages import warn
 from stoker.reporting.batches import default_weight
 from stoker.storage.folder import Name
-from stoker.supervised.accumulation import GradientAccumulation
 from stoker.supervised.batches import MODEL_FIX, Device, call_model, preparer, unchanged
-from stoker.supervised.loss_step import as_scalar
+from stoker.supervised.loss_step import checked_loss
 from stoker.supervised.precision import AmpMode, autocaster, checked_scaler, device_of
 from stoker.supervised.replicas import Replicas, refuse_first_fsdp
-from stoker.supervised.update import Update
+from stoker.supervised.update import BaseUpdater
+
+_LOSS_FIX = "Return the loss alone, without .item(), and send other values with stoker.report."
 
 
 def _detached_loss(x: Any, y: Any, y_pred: Any, loss: Tensor) -> Tensor:
@@ -64,17 +63,11 @@ def create_supervised_trainer(
     check_model(model, MODEL_FIX)
     order = "The order is create_supervised_trainer(model, optimizer, loss_fn)."
     check_optimizer(optimizer, order, needs_lr=False)
-    check_functions(
-        loss_fn=loss_fn,
-        prepare_batch=unchanged if prepare_batch is None else prepare_batch,
-        model_transform=model_transform,
-        output_transform=output_transform,
-        model_fn=model_fn,
-    )
+    transforms = {"model_transform": model_transform, "output_transform": output_transform}
+    check_functions(loss_fn=loss_fn, model_fn=model_fn, **transforms)
     steps, fix = gradient_accumulation_steps, "It counts the batches in one update."
     length = whole_number("gradient_accumulation_steps", steps, 1, fix, bools=False)
-    max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
-    if length > 1 or max_norm is not None:
+    if length > 1 or clip_grad_norm is not None:
         refuse_first_fsdp(model)
     if deterministic:
         warn(
@@ -83,8 +76,10 @@ def create_supervised_trainer(
         )
     prepare = preparer(prepare_batch, device, non_blocking)
     autocast = autocaster(amp_mode, model, device)
-    update = Update(optimizer, checked_scaler(scaler, amp_mode, device_of(model, device)), max_norm)
-    accumulation = GradientAccumulation(update, Replicas(model), length, _is_sum(loss_fn))
+    keywords = getattr(loss_fn, "keywords", {})  # Of a partial.
+    is_sum = getattr(loss_fn, "reduction", keywords.get("reduction")) == "sum"
+    scaling = checked_scaler(scaler, amp_mode, device_of(model, device))
+    accumulation = GradientAccumulation(optimizer, scaling, clip_grad_norm, model, length, is_sum)
 
     def step(engine: Engine, batch: Any) -> Any:
         model.train()
@@ -93,27 +88,136 @@ def create_supervised_trainer(
         with accumulation.next_batch(engine):
             with autocast():
                 y_pred = model_transform(model_fn(model, x))
-                loss = _checked_loss(loss_fn(y_pred, y))
+                loss = checked_loss(loss_fn(y_pred, y), "loss_fn", _LOSS_FIX)
             accumulation.add(engine, loss, size)
         return output_transform(x, y, y_pred, loss)
 
     trainer = Engine(step, out=out, config=config)
     trainer.extend(accumulation)
-    if update.scaler is not None:
-        trainer.state.scaler = update.scaler
     return trainer
 
 
-def _is_sum(loss_fn: object) -> bool:
-    """Whether the loss is a sum, which needs no weighting when batches are accumulated."""
-    keywords = getattr(loss_fn, "keywords", {})  # Of a partial.
-    return bool(getattr(loss_fn, "reduction", keywords.get("reduction")) == "sum")
+class GradientAccumulation(BaseUpdater):
+    """Updates after every `length` batches, and when an epoch ends.
 
+    How many samples a group will hold is not known until it ends. So the gradients are always the
+    sum over its samples so far, divided by `_divisor`: a guess, corrected before ranks sync. For
+    equal batches the guess is right, and the gradients are not touched. A loss that is a sum needs
+    no divisor.
+    """
 
-def _checked_loss(loss: object) -> Tensor:
-    if not isinstance(loss, Tensor):
-        raise TypeError(
-            f"loss_fn returned {describe(loss)}, not a tensor. Return the loss alone, without "
-            ".item(), and send other values with stoker.report."
-        )
-    return as_scalar(loss, "loss_fn")
+    state_key = "Accumulation"
+    reports_any_key = False
+    priority = 10 * Priority.WRITER  # Whatever runs at an epoch's end sees the updated weights.
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scaler: GradScaler | None,
+        max_norm: float | None,
+        model: Module,
+        length: int,
+        loss_is_sum: bool,
+    ) -> None:
+        super().__init__(optimizer, scaler, max_norm)
+        self._replicas, self._length, self._loss_is_sum = Replicas(model), length, loss_is_sum
+        self._batches = self._iteration = 0
+        self._samples = self._divisor = 0.0
+        self._was_loaded = self._is_last = self._syncs = False
+
+    def attach(self, engine: Engine) -> None:
+        super().attach(engine)
+        engine.add_event_handler(Events.EPOCH_STARTED, self._drop_if_stale)
+        engine.add_event_handler(Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED, self._end)
+
+    def next_batch(self, engine: Engine) -> AbstractContextManager[None]:
+        """Encloses the forward pass and `add`."""
+        if not self._batches:
+            self._optimizer.zero_grad()
+            self._samples = self._divisor = 0.0
+        elif self._was_loaded:
+            self._replicas.mark_loaded_gradients()
+        self._was_loaded = False
+        self._is_last = self._batches + 1 >= self._length or engine.loop.state.is_last_iteration()
+        if not self._replicas:
+            return nullcontext()
+        self._syncs = self._is_last or ddp.must_sync(self._replicas.wrappers)
+        return nullcontext() if self._syncs else self._replicas.without_gradient_sync()
+
+    def add(self, engine: Engine, loss: Tensor, size: float) -> None:
+        """Take the loss of a batch of `size` samples, and update if the group is then whole."""
+        is_last, earlier = self._is_last, self._batches
+        self._batches = 0  # If the backward pass fails halfway, the group is given up.
+        self._samples += size
+        if (earlier or self._length > 1) and not self._loss_is_sum:
+            guess = max(self._divisor, self._length * max(size, 1.0))
+            if self._syncs and not is_last:
+                guess = self._replicas.mean(guess).item()
+            divisor = self._true_divisor() if is_last else guess
+            if earlier:
+                self._divide_by(divisor)
+            self._divisor = guess
+            loss = loss * (size / divisor)
+        self._backward(loss)
+        if is_last:
+            self._update()
+        else:
+            self._batches, self._iteration = earlier + 1, engine.state.iteration
+
+    def state_dict(self) -> dict[str, Any]:
+        """`Checkpoint` itself saves the gradients that parameters hold."""
+        return super().state_dict() | {
+            "batches": self._batches,
+            "iteration": self._iteration,
+            "samples": self._samples,
+            "divisor": self._divisor,
+            "sharded": fsdp.held_gradients(self._replicas.sharded),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._batches, self._iteration = state["batches"], state["iteration"]
+        self._samples, self._divisor = state["samples"], state["divisor"]
+        self._was_loaded = True
+        fsdp.set_held_gradients(self._replicas.sharded, state["sharded"])
+        is_scaled = self._scaler is not None and self._scaler.is_enabled()
+        if self._batches and is_scaled != bool(state["scaler"]):
+            raise ValueError(
+                f"it was saved {'without' if is_scaled else 'with'} a gradient scaler, inside a "
+                "group of batches, so the gradients of that group would be of the wrong size."
+            )
+        super().load_state_dict(state)
+
+    def _end(self) -> None:
+        """Update with the open group, if the epoch has ended where no step could foresee it."""
+        if not self._batches:
+            return
+        self._batches = 0
+        if not self._loss_is_sum:
+            self._divide_by(self._true_divisor())
+        self._replicas.sync_gradients()
+        if self._scaler is not None:  # Once loaded, it refuses to step until it has scaled.
+            self._scaler.scale(torch.zeros((), device=self._parameters()[0].device))
+        self._update()
+
+    def _drop_if_stale(self, engine: Engine) -> None:
+        """Drop an open group, unless this run goes on from the iteration at which it was left."""
+        if self._batches and engine.state.iteration != self._iteration:
+            self._batches = 0
+        if not self._batches:
+            fsdp.set_held_gradients(self._replicas.sharded, {})
+
+    def _true_divisor(self) -> float | Tensor:
+        """The sync averages over ranks, so each divides by their mean number of samples."""
+        if self._replicas:
+            mean = self._replicas.mean(self._samples)
+            return torch.where(mean > 0, mean, 1.0)
+        return self._samples or 1.0
+
+    def _divide_by(self, divisor: float | Tensor) -> None:
+        if isinstance(divisor, Tensor) or divisor != self._divisor:
+            # A number over a tensor is worked out by a reciprocal, and need not come to 1.
+            factor = torch.as_tensor(self._divisor, dtype=torch.float64, device="cpu") / divisor
+            held = fsdp.held_gradients(self._replicas.sharded).values()
+            own = (p.grad for p in self._parameters() if p.grad is not None)
+            for gradient in (*held, *own):
+                gradient.mul_(factor if isinstance(divisor, Tensor) else factor.item())

@@ -1,62 +1,59 @@
-"""One update of the weights: backward, and then unscale, clip and step."""
+"""What the two ready-made trainers share: backward, and then unscale, clip and step."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
-from stoker.distributed.fsdp import is_sharded
-from stoker.engine import accepts, signature_of
+from stoker.arguments import positive_or_none
+from stoker.engine import Engine, Extension, accepts, signature_of
 
 
-class Update:
-    def __init__(
-        self, optimizer: Optimizer, scaler: GradScaler | None, max_norm: float | None
-    ) -> None:
-        signature = signature_of(optimizer.step)
-        if signature and not accepts(signature, (), {}):
+class BaseUpdater(Extension):
+    """A step calls its subclass. It is an extension so that the gradient scaler is saved."""
+
+    trigger = None
+
+    def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, max_norm: object) -> None:
+        if (signature := signature_of(optimizer.step)) and not accepts(signature, (), {}):
             raise TypeError(
                 f"the optimizer is a {type(optimizer).__name__}, whose step takes {signature}. A "
                 "ready-made trainer passes it nothing: write Engine(step), and call it there."
             )
-        self.scaler = scaler
-        self._optimizer, self._max_norm = optimizer, max_norm
+        self._optimizer, self._scaler = optimizer, scaler
+        self._max_norm = positive_or_none("clip_grad_norm", max_norm)
 
-    def begin(self) -> None:
-        self._optimizer.zero_grad()
+    def attach(self, engine: Engine) -> None:
+        if self._scaler is not None:
+            engine.state.scaler = self._scaler
 
-    def backward(self, loss: Tensor) -> None:
-        scaled = loss if self.scaler is None else self.scaler.scale(loss)
-        scaled.backward()  # type: ignore[no-untyped-call]
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": {} if self._scaler is None else self._scaler.state_dict()}
 
-    def parameters(self) -> list[Tensor]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._scaler is not None and state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def _parameters(self) -> list[Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
-    def apply(self) -> Tensor | None:
+    def _backward(self, loss: Tensor) -> None:
+        scaled = loss if self._scaler is None else self._scaler.scale(loss)
+        scaled.backward()  # type: ignore[no-untyped-call]
+
+    def _update(self) -> Any:
         """Returns the norm of the gradients before clipping, if it clips."""
         norm = None
         if self._max_norm is not None:
-            if self.scaler is not None:
-                self.scaler.unscale_(self._optimizer)
-            norm = clip_grad_norm_(self.parameters(), self._max_norm)
-        if self.scaler is None:
+            if self._scaler is not None:
+                self._scaler.unscale_(self._optimizer)
+            norm = clip_grad_norm_(self._parameters(), self._max_norm)
+        if self._scaler is None:
             self._optimizer.step()
         else:
-            self.scaler.step(self._optimizer)
-            self.scaler.update()
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
         return norm
-
-    def apply_and_tell(self) -> tuple[bool, Tensor | None]:
-        """Whether the optimizer has stepped, and the norm. With a scaler it waits for that."""
-        scale = self.scaler and self.scaler.get_scale()
-        norm: Any = self.apply()
-        is_skipped = self.scaler is not None and self.scaler.get_scale() < (scale or 0)
-        return not is_skipped, norm.full_tensor() if is_sharded(norm) else norm
-
-    def initialize_scaler(self, device: torch.device) -> None:
-        """A scaler that was just loaded refuses to step until it has scaled something."""
-        if self.scaler is not None:
-            self.scaler.scale(torch.zeros((), device=device))

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from stoker.arguments import check_model, check_optimizer, positive_or_none, whole_number
-from stoker.distributed import ddp
-from stoker.engine import Engine, Extension
+from stoker.arguments import check_model, check_optimizer, whole_number
+from stoker.distributed import ddp, fsdp
+from stoker.engine import Engine
 from stoker.events import Events
 from stoker.extensions.schedule import Schedule
 from stoker.media import Media
@@ -28,7 +29,7 @@ from stoker.supervised import loss_step as checks
 from stoker.supervised.batches import Device, moved
 from stoker.supervised.precision import AmpMode, autocaster, device_of, scaler_for
 from stoker.supervised.replicas import Replicas, refuse_first_fsdp
-from stoker.supervised.update import Update
+from stoker.supervised.update import BaseUpdater
 
 _ORDER = "The order is create_trainer(model, optimizer, loss_step)."
 
@@ -66,11 +67,10 @@ def create_trainer(
     weigh = default_weight if weight is None else weight
     checks.check_takes_batch("weight=", weigh, 'lambda batch: batch["mask"].sum()')
     count = whole_number("accumulate", accumulate, 1, "It counts an update's batches.", bools=False)
-    max_norm = positive_or_none("clip_grad_norm", clip_grad_norm)
     refuse_first_fsdp(model)
     autocast = autocaster(amp_mode, model, device)
-    update = Update(optimizer, scaler_for(amp_mode, device_of(model, device)), max_norm)
-    updater = Updater(model, optimizer, update)
+    scaler = scaler_for(amp_mode, device_of(model, device))
+    updater = Updater(model, optimizer, scaler, clip_grad_norm)
 
     # Checkpoints find the user's code, and what it uses, in the step's closure.
     def forward(batch: Any) -> Any:
@@ -87,30 +87,26 @@ def create_trainer(
     trainer.extend(updater)
     if scheduler is not None:
         trainer.extend(UpdateSchedule(scheduler, optimizer, updater))
-    if update.scaler is not None:
-        trainer.state.scaler = update.scaler
     return trainer
 
 
-class Updater(Extension):
-    """Makes one update from a list of batches. It is attached so that the scaler is saved."""
+class Updater(BaseUpdater):
+    """Makes one update from a list of batches."""
 
-    trigger = None
     modifies_objects = reports_any_key = False
 
-    def __init__(self, model: Module, optimizer: Optimizer, update: Update) -> None:
-        self._model, self._optimizer, self._update = model, optimizer, update
+    def __init__(
+        self, model: Module, optimizer: Optimizer, scaler: GradScaler | None, max_norm: float | None
+    ) -> None:
+        super().__init__(optimizer, scaler, max_norm)
+        self._model = model
         self._replicas: Replicas | None = None
         self._is_checked = False
         self.has_stepped = False
         """Whether the latest iteration has changed the weights."""
 
     def train_on(
-        self,
-        engine: Engine,
-        forward: Callable[[Any], Any],
-        batches: list[Any],
-        weights: list[float],
+        self, engine: Engine, forward: Callable[..., Any], batches: list[Any], weights: list[float]
     ) -> dict[str, Any]:
         """Returns what it has reported."""
         if self._replicas is None:  # Only now, since the script may shard its model late.
@@ -119,14 +115,13 @@ class Updater(Extension):
         self._model.train()
         if callable(train := getattr(self._optimizer, "train", None)):  # A schedule-free one.
             train()
-        self._update.begin()
+        self._optimizer.zero_grad()
         # The sync averages over ranks, so each divides by their mean weight.
         divisor = replicas.mean(total) if replicas else total
         has_weight = bool(total or divisor)  # Only a rank without any waits for its accelerator.
         means, reports = _Means(), engine.loop.reports
         if not self._is_checked:
-            parameters = self._update.parameters()
-            forward = functools.partial(checks.check_leaves_gradients, forward, parameters)
+            forward = functools.partial(checks.check_leaves_gradients, forward, self._parameters())
         for number, (batch, weight) in enumerate(zip(batches, weights, strict=True)):
             if weight or (replicas and has_weight):  # Other ranks wait for this one's passes.
                 syncs = number == len(batches) - 1 or ddp.must_sync(replicas.wrappers)
@@ -143,23 +138,21 @@ class Updater(Extension):
             own["lr"] = rate
         self.has_stepped = False
         if has_weight:
-            self.has_stepped, norm = self._update.apply_and_tell()
+            scale, norm = self._scale(), self._update()
+            self.has_stepped = self._scale() >= scale  # A scaler lowers its scale when it skips.
             if self.has_stepped and norm is not None:  # That of a skipped update is not finite.
-                own["grad_norm"] = norm
+                own["grad_norm"] = norm.full_tensor() if fsdp.is_sharded(norm) else norm
         output = means.report(reports, without=own) | own
         report(own, weight=1)
         return output
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"scaler": {} if self._update.scaler is None else self._update.scaler.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._update.scaler is not None and state["scaler"]:
-            self._update.scaler.load_state_dict(state["scaler"])
+    def _scale(self) -> float:
+        """With a scaler, it waits for the accelerator."""
+        return 1.0 if self._scaler is None else self._scaler.get_scale()
 
     def _check_trains_something(self) -> None:
         self._is_checked = True
-        if all(parameter.grad is None for parameter in self._update.parameters()):
+        if all(parameter.grad is None for parameter in self._parameters()):
             warn(
                 "the loss depends on none of the optimizer's parameters, so this update changes "
                 "nothing. Make the optimizer from the model that loss_step calls, and after "
@@ -170,10 +163,8 @@ class Updater(Extension):
         loss = checks.loss_of(output)
         is_whole = type(divisor) is float and weight == divisor
         try:
-            with (
-                nullcontext() if weight else checks.zero_gradients(loss, self._update.parameters())
-            ):
-                self._update.backward(loss if is_whole else loss * (weight / divisor))
+            with nullcontext() if weight else checks.zero_gradients(loss, self._parameters()):
+                self._backward(loss if is_whole else loss * (weight / divisor))
         except RuntimeError as error:
             if "through the graph a second time" not in str(error):
                 raise
@@ -192,10 +183,8 @@ class UpdateSchedule(Schedule):
 
     def __init__(self, scheduler: LRScheduler, optimizer: Optimizer, updater: Updater) -> None:
         super().__init__(scheduler, Events.ITERATION_COMPLETED)
-        scheduled = getattr(scheduler, "optimizer", optimizer)
-        if scheduled.param_groups is not optimizer.param_groups and isinstance(
-            scheduled, Optimizer
-        ):
+        target = getattr(scheduler, "optimizer", None)
+        if isinstance(target, Optimizer) and target.param_groups is not optimizer.param_groups:
             raise ValueError(
                 "scheduler= sets the rate of another optimizer than the one given. Make it from "
                 f"this one: {type(scheduler).__name__}(optimizer, ...)."
