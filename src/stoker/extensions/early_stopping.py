@@ -6,12 +6,24 @@ from stoker.extensions.monitor import Monitor, explains_arguments
 
 
 class EarlyStopping(Monitor):
-    """Ends the run on the `patience`-th look in a row that does not beat the best by `min_delta`.
+    """Ends a run whose key has stopped improving.
 
     >>> trainer = Engine(lambda batch: {"loss": 1.0})
     >>> trainer.extend(EarlyStopping(minimize="loss", patience=2))
     >>> trainer.run([0], max_epochs=100).epoch
     3
+
+    Args:
+        minimize: The reported key that is better when lower. Give exactly one of the two.
+        maximize: The reported key that is better when higher.
+        patience: The run ends on this many looks in a row without an improvement.
+        min_delta: An improvement must beat the best value by more than this.
+        after: How many looks to ignore at first.
+        trigger: When to look, at the key's mean since the last look. By default it looks at each
+            evaluation, or once per epoch at a key of the step.
+
+    Attributes:
+        best (float | None): The best value so far.
     """
 
     modifies_objects = reports_any_key = False

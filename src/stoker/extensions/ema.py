@@ -27,21 +27,36 @@ _are_paused: ContextVar[bool] = ContextVar("are_paused", default=False)
 
 
 class EMA(Extension):
-    """After each update, `average = decay * average + (1 - decay) * weights`, in float32 or better.
+    """Keeps an exponential moving average of a model's weights.
 
-    It starts from the weights before the first update. With `warmup`, update `n` uses
-    `min(decay, (1 + n) / (10 + n))`. Buffers are the model's own. Give it to `Evaluate`,
-    `KeepBest`, `evaluate` or `predict` in place of the model, and they swap it in.
+    After each step of the optimizer, in any engine or loop, it computes
+    `average = decay * average + (1 - decay) * weights`. It starts from the weights before the
+    first step. Buffers, such as batch norm's, are not averaged: they are the model's own.
 
-    >>> model = torch.nn.Linear(1, 1, bias=False).apply(lambda it: torch.nn.init.ones_(it.weight))
+    Give it to `Evaluate`, `KeepBest`, `evaluate` or `predict` in place of the model. They swap the
+    average into the model, so your step goes on calling `model`. Elsewhere, write
+    `with ema.applied():`. `Checkpoint` saves it unasked.
+
+    The average is in float32 or better, and takes one more copy of the weights, also while it is
+    applied. Weights in half precision are set aside meanwhile, so the average is never rounded.
+
+    >>> model = torch.nn.Linear(1, 1, bias=False)
+    >>> _ = torch.nn.init.ones_(model.weight)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     >>> ema = EMA(model, optimizer, decay=0.75)
-    >>> model.weight.sum().backward(); optimizer.step()
+    >>> model.weight.sum().backward()
+    >>> optimizer.step()
     >>> with ema.applied():
     ...     model.weight.item()
     0.75
     >>> model.weight.item()
     0.0
+
+    Args:
+        model: The model that is trained, and no copy of it.
+        optimizer: The optimizer that trains it. A step that a `GradScaler` skips does not count.
+        decay: The share of the average that each update keeps, from 0 to below 1.
+        warmup: If True, update `n` uses `min(decay, (1 + n) / (10 + n))`.
     """
 
     trigger = None
@@ -95,7 +110,11 @@ class EMA(Extension):
 
     @contextmanager
     def applied(self) -> Iterator[Module]:
-        """Within the block the model has the average. Then its weights and buffers are back."""
+        """Within the block, the model has the average in place of its weights.
+
+        Afterwards its weights and buffers are back, also after an error. Blocks may nest. A step
+        of the optimizer inside one raises a `RuntimeError`.
+        """
         if self._swapped is not None:
             yield self.model
             return

@@ -19,16 +19,29 @@ from stoker.reporting.window import Window
 
 
 class Evaluate(Extension):
-    """Runs an engine or step function over `data`, and reports its results as `name/...`.
+    """Runs a step function or a second engine over held-out data, and reports `val/...`.
 
-    It runs without gradients, with `model` (a module, an `EMA`, several, or None) in eval mode.
-    Each submodule's mode and training's RNG state are restored afterwards. With `at_end` it also
-    evaluates when the run ends, unless it just has.
+    It reports the evaluator's means, metrics and media. Later handlers find the numbers in
+    `state.metrics`, along with metrics that are not one number, such as a confusion matrix.
+
+    It runs without gradients, with the model in eval mode. Afterwards each submodule has its own
+    mode back, and the RNG states of torch, NumPy, `random` and the loaders' generators are as they
+    were. So evaluating does not change training.
 
     >>> trainer = Engine(lambda batch: None)
     >>> trainer.extend(Evaluate(None, lambda batch: {"loss": batch}, [1.0, 2.0]))
     >>> trainer.run([0]).metrics
     {'val/loss': 1.5}
+
+    Args:
+        model: What to put in eval mode: a module, an `EMA`, a list of them, or None. An `EMA`'s
+            average is swapped into its model. An optimizer with `train()` and `eval()`, as the
+            schedule-free ones have, may stand in the list.
+        evaluator: A step function, or an engine.
+        data: The batches. It is read at each evaluation, so a generator is refused.
+        name: The prefix of the keys. Each `Evaluate` of an engine needs its own.
+        trigger: When to evaluate.
+        at_end: Whether to evaluate also when the run ends, unless it just has.
     """
 
     priority = Priority.WRITER

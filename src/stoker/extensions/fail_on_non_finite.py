@@ -20,16 +20,20 @@ _NEVER = torch.iinfo(torch.int64).max
 
 
 class FailOnNonFinite(Extension):
-    """Raises a RuntimeError that names the key and the iteration of a non-finite value.
+    """Raises a `RuntimeError` that names the key and the iteration of a NaN or infinity.
 
-    A value on the CPU raises as it is reported. One on an accelerator is checked there, and raises
-    at the next row, epoch's end or `state_dict()`, so no checkpoint can be taken after it.
+    A value on the CPU raises as it is reported. One on an accelerator is checked there without a
+    wait, and raises at the next row of the log, epoch's end or `state_dict()`, so no checkpoint is
+    saved after it. Before each checkpoint it also checks the parameters of the named objects.
 
     >>> trainer = Engine(lambda batch: {"loss": batch})
     >>> trainer.extend(FailOnNonFinite())
     >>> trainer.run([1.0, math.inf])
     Traceback (most recent call last):
     RuntimeError: 'loss' is inf at iteration 2. ...
+
+    Args:
+        keys: The names or glob patterns of the keys to check. By default, all.
     """
 
     priority = math.inf

@@ -29,17 +29,43 @@ from stoker.storage import disk
 
 
 class KeepBest(Monitor):
-    """Writes the model's `state_dict` into `out` whenever the key is among its `keep` best.
+    """Writes the model into the run's folder whenever a key is among its `keep` best values.
 
-    The files are `best.pt`, `best-2.pt` and so on, unless `filename` has `{epoch}` or
-    `{iteration}`. Each appears atomically. Its tensors are on the CPU, under the names of the bare
-    model, also if it is compiled or in DDP. `save(path)` writes a folder instead. With `restore`,
-    the model ends the run with the best weights::
+    A file holds the whole `state_dict`, on the CPU, without the prefixes that `torch.compile` and
+    DDP add. Each file appears atomically. Of equal values the earlier is better. The files belong
+    to the checkpoint: after a resume they are as they were at that save.
 
-        best = KeepBest(model, minimize="val/loss", keep=3, restore=True)
-        trainer.extend(best)
-        trainer.run(loader, max_epochs=30)
-        print(best.best, best.paths)
+    >>> import tempfile
+    >>> best = KeepBest(torch.nn.Linear(1, 1), minimize="loss", keep=2, filename="at_{epoch}.pt")
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     trainer = Engine(lambda engine, batch: abs(engine.state.epoch - 3), out=out)
+    ...     trainer.extend(best)
+    ...     _ = trainer.run([0], max_epochs=5)
+    >>> best.best, [path.name for path in best.paths]
+    (0.0, ['at_3.pt', 'at_2.pt'])
+
+    Args:
+        model: One module, or an `EMA`, whose average is then written. It may stand in a list with
+            an optimizer that has `train()` and `eval()`.
+        minimize: The reported key that is better when lower. Give exactly one of the two.
+        maximize: The reported key that is better when higher.
+        filename: By default `best.pt`. The next best are `best-2.pt`, `best-3.pt` and so on,
+            unless the name has `{epoch}` or `{iteration}`. Those are filled in, and no other
+            brace is. A name that ends in `.safetensors` writes that format, with tied weights
+            under each of their names, and needs `pip install safetensors`.
+        keep: How many models to keep.
+        restore: Whether to load the best weights at the run's end, on all ranks. For that, rank 0
+            keeps a copy in the CPU's memory, which checkpoints hold. Given an `EMA`, it sets both
+            the model and the average.
+        save: A function that writes a folder in place of the file, such as
+            `model.save_pretrained`. It is called on rank 0 with a local `Path`, and with an `EMA`
+            applied. The folder appears atomically, by default as `best`. FSDP2 is refused.
+        after: How many looks to ignore at first.
+        trigger: When to look, at the key's mean since the last look. By default it looks at each
+            evaluation, or once per epoch at a key of the step.
+
+    Attributes:
+        best (float | None): The best value so far.
     """
 
     modifies_objects = reports_any_key = False
@@ -81,7 +107,7 @@ class KeepBest(Monitor):
 
     @property
     def paths(self) -> list[Path]:
-        """Those of the models that are kept, best first."""
+        """The files or folders of the models that are kept, best first."""
         return [self._root / name for name in self.owned_files] if self._root else []
 
     @property

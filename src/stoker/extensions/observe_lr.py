@@ -13,13 +13,16 @@ from stoker.torch_internals import takes_step_hooks
 
 
 class ObserveLR(Extension):
-    """Reports the rate of each iteration as `lr`, or `lr/0`, `lr/1`, ... for several groups.
+    """Reports the learning rate that each iteration used. A row of the log holds its mean.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
     >>> trainer = Engine(lambda batch: None)
     >>> trainer.extend(ObserveLR(optimizer))
     >>> trainer.run(range(3)).metrics
     {'lr': 0.1}
+
+    Args:
+        optimizer: With one parameter group the key is `lr`. With several, `lr/0`, `lr/1`, ...
     """
 
     # The event, not a tuple: it has to come before any scheduler, also on an epoch's last step.

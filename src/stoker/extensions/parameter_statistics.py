@@ -16,15 +16,21 @@ _HISTOGRAM_VALUES = 65_536
 
 
 class ParameterStatistics(Extension):
-    """Reports `norm`, `min`, `max` and `histogram` of each parameter, and the same with `grad_`.
+    """Reports the `norm`, `min`, `max` and `histogram` of each parameter and of its gradient.
 
-    Keys read `params/fc.weight/norm`, where `name` gives the first part. A histogram holds at most
-    65,536 evenly spaced values, so that no second copy of the model is made.
+    Keys read `params/fc.weight/norm` and `params/fc.weight/grad_norm`. A histogram holds at most
+    65,536 evenly spaced values, so that no second copy of the model is made. If the step clears
+    the gradients at its end, only the weights are reported, with a warning.
 
     >>> trainer = Engine(lambda batch: None)
     >>> trainer.extend(ParameterStatistics(torch.nn.LayerNorm(4).requires_grad_(False)))
     >>> trainer.run([0]).metrics["params/weight/norm"]
     2.0
+
+    Args:
+        model: The module whose parameters to report.
+        trigger: When to report them.
+        name: The prefix of the keys.
     """
 
     priority = Priority.WRITER

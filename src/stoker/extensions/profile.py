@@ -19,12 +19,16 @@ _FOLDER, _ROWS = "profile", 20
 
 
 class Profile(Extension):
-    """Runs `torch.profiler` on `iterations` iterations, of which number `start` is the first.
+    """Runs `torch.profiler` on a few iterations, with the data, the step and each handler labelled.
 
-    The data, the step and each handler are labelled. It writes `out/profile/trace.json`, for
-    Perfetto or `chrome://tracing`, and `out/profile/table.txt`::
+    It runs on rank 0, and writes into `out/profile`: `trace.json`, for Perfetto or
+    `chrome://tracing`, and the 20 costliest entries as `table.txt`. This profiles 10 to 14::
 
         trainer.extend(Profile(start=10, iterations=5))
+
+    Args:
+        start: The first iteration to profile, counted from 1. A run that ends before it warns.
+        iterations: How many to profile.
     """
 
     trigger = None

@@ -25,10 +25,13 @@ _NARROWEST_BAR = 5
 
 
 class ProgressBar(Extension):
-    """Shows the run's progress, its rate, the time left and the latest means, on stderr.
+    """Shows the whole run's progress, its rate, the time left and the latest means that fit.
 
-    In a terminal or notebook it is one line that stays below all other output. Redirected to a
-    file, it is a plain line every 30 seconds and one at the end::
+    In a terminal it is one line on stderr, and other output appears above it. In a notebook it is
+    on stdout. Redirected to a file, it is a plain line every 30 seconds and one at the end.
+
+    Means that are on an accelerator, and all means with several ranks, are those of the latest
+    row of the log or epoch. So the bar never makes the loop wait::
 
         trainer.extend(ProgressBar())
     """

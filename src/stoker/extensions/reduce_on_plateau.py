@@ -20,17 +20,40 @@ from stoker.torch_internals import scheduler_rates, schedulers_within
 
 
 class ReduceOnPlateau(Monitor):
-    """Multiplies the rate by `factor` after more than `patience` looks without improvement.
+    """Lowers the learning rate when a key has stopped improving.
 
     The rates are those of torch's `ReduceLROnPlateau`, except that a relative threshold is
-    relative to the best value's magnitude, so it also works below zero. A scheduler of torch's on
-    the same optimizer goes on from the lower rate.
+    relative to the best value's magnitude, so it also works below zero.
+
+    A scheduler of torch's on the same optimizer, such as a warm-up, goes on from the lower rate.
+    To find that scheduler, each reduction searches Python's objects. After `gc.freeze()` it finds
+    only one that is attached to the engine, and warns if there is none.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
-    >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
-    >>> plateau.step(3.0); plateau.step(3.0)
+    >>> trainer = Engine(lambda batch: {"loss": 3.0})
+    >>> trainer.extend(ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=1))
+    >>> _ = trainer.run([0], max_epochs=3)
     >>> optimizer.param_groups[0]["lr"]
     0.5
+
+    Args:
+        optimizer: The rates of all its parameter groups are lowered.
+        minimize: The reported key that is better when lower. Give exactly one of the two.
+        maximize: The reported key that is better when higher.
+        factor: What a reduction multiplies the rate by. It must be below 1.
+        patience: How many looks in a row may bring no improvement. One more lowers the rate.
+        threshold: An improvement must beat the best value by more than this.
+        threshold_mode: `"rel"` if `threshold` is a share of the best value, or `"abs"`.
+        cooldown: How many looks after a reduction do not count against the patience.
+        min_lr: The lowest rate, or a list with one for each group. A group that is added later
+            gets the list's lowest, with a warning.
+        eps: A reduction by no more than this is left out.
+        after: How many looks to ignore at first.
+        trigger: When to look, at the key's mean since the last look. By default it looks at each
+            evaluation, or once per epoch at a key of the step.
+
+    Attributes:
+        best (float | None): The best value so far.
     """
 
     modifies_objects = reports_any_key = False
@@ -79,7 +102,18 @@ class ReduceOnPlateau(Monitor):
         self._eps = non_negative("eps", eps)
 
     def step(self, value: Any) -> None:
-        """Look at one value, in a loop of your own: a number, or a tensor of one element."""
+        """Look at one value, in a loop without an engine.
+
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
+        >>> for loss in (3.0, torch.tensor([3.0])):
+        ...     plateau.step(loss)
+        >>> optimizer.param_groups[0]["lr"]
+        0.5
+
+        Args:
+            value: A number, or a tensor or array of one element. Its graph is not kept.
+        """
         number = one_element(value)
         if isinstance(value, Engine):
             raise TypeError(

@@ -14,11 +14,24 @@ _EACH_ITERATION = ((1, "iteration"), Events.ITERATION_COMPLETED)
 
 
 class Schedule(Extension):
-    """Calls `scheduler.step()` on the trigger, and saves the scheduler's state as its own.
+    """Calls `scheduler.step()` on a trigger. `Checkpoint` saves the scheduler with it.
 
-    The trigger has no default, because some schedulers count epochs and some iterations::
+    A second `Schedule` with the same kind of scheduler, optimizer and trigger warns, since the
+    rate would be stepped twice.
 
-        trainer.extend(Schedule(StepLR(optimizer, step_size=10), (1, "epoch")))
+    >>> import torch
+    >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    >>> halving = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
+    >>> trainer = Engine(lambda batch: optimizer.step())
+    >>> trainer.extend(Schedule(halving, (1, "epoch")))
+    >>> _ = trainer.run(range(10), max_epochs=2)
+    >>> optimizer.param_groups[0]["lr"]
+    0.25
+
+    Args:
+        scheduler: One of torch's, but not `ReduceLROnPlateau`: use `ReduceOnPlateau` for that.
+        trigger: When to step it. There is no default, because `(1, "epoch")` suits schedulers
+            such as `StepLR`, and `(1, "iteration")` those such as `OneCycleLR`.
     """
 
     runs_on_resume = modifies_objects = reports_any_key = False

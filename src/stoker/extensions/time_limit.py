@@ -17,16 +17,26 @@ _DETAIL = "time limit"
 
 
 class TimeLimit(Extension):
-    """Saves the run and makes `run` return, once `limit` has passed since `run` was called.
+    """Saves the run and makes `run` return, once a time has passed since `run` was called.
 
-    `limit` is seconds, a `timedelta`, or a time as Slurm writes it. `reached` then is True, and the
-    same script goes on from there when it runs again. The engine needs a `Checkpoint`::
+    The extensions are closed, and `COMPLETED` does not fire. When the script runs again it goes on
+    from there, exactly, with this limit or another. The engine needs a `Checkpoint`::
 
         limit = TimeLimit("3:50:00")
         trainer.extend(Checkpoint({"model": model, "optimizer": optimizer}), limit)
         trainer.run(loader, max_epochs=300)
         if not limit.reached:
             export(model)
+
+    It looks at the clock after each iteration and each epoch, and the time that a resume takes
+    counts. So leave room for the script's start before `run`, and for one iteration, one
+    evaluation and one save. Several ranks stop at the same iteration. Under `stoker verify` it
+    never stops the run.
+
+    Args:
+        limit: Seconds, a `timedelta`, or a time as for Slurm's `--time`. So `"50"` is 50 minutes,
+            as are `"50:00"` and `"0:50:00"`. A day and 12 hours are `"1-12"`, `"1-12:00"` or
+            `"1-12:00:00"`.
     """
 
     trigger = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED

@@ -17,15 +17,25 @@ _ENOUGH_ITERATIONS, _ENOUGH_SECONDS = 5, 0.05
 
 
 class Timing(Extension):
-    """Reports the seconds per iteration as `time/data`, `time/step` and `time/handlers`.
+    """Reports where the loop's time goes: before each row of the log, and as an epoch or run ends.
 
-    `time/<unit>_per_second` is the weight of the step's `loss`, over all ranks, per second of all
-    three. It reports before each row of the log, and when an epoch or the run ends.
+    - `time/data`, `time/step` and `time/handlers` are seconds per iteration. Evaluations and saves
+      count as handlers.
+    - `time/<unit>_per_second` is the weight of the step's `loss`, over all ranks, per second of
+      all three.
+
+    Like `elapsed_time`, these keys are outside the promise of the same log after a resume.
+
+    It waits for an accelerator only before a row, and counts that wait as the step's. It says once
+    if the loop spends more than half of its time waiting for data. An engine takes one `Timing`.
 
     >>> trainer = Engine(lambda batch: {"loss": 1.0})
     >>> trainer.extend(Timing())
     >>> sorted(trainer.run(range(3)).metrics)
     ['loss', 'time/data', 'time/handlers', 'time/samples_per_second', 'time/step']
+
+    Args:
+        unit: What the weight of the loss counts. With a `weight=` that counts tokens, `"tokens"`.
     """
 
     trigger = None

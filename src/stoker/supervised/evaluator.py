@@ -42,13 +42,37 @@ def create_supervised_evaluator(
     out: Name | None = None,
     config: Any = None,
 ) -> Engine:
-    """An engine that runs the model on batches of `(x, y)`, in eval mode and without gradients.
+    """An engine that runs the model on batches of `(x, y)`, and computes metrics.
 
-    `metrics` names Ignite metrics, torchmetrics objects, and functions of `(y_pred, y)`.
+    Each step calls `model.eval()`, and runs without gradients. The results are in `state.metrics`.
+    A metric is one of these:
+
+    - A function of `(y_pred, y)`, or a loss module. The result is the mean of its values, weighted
+      by batch size. That is wrong for F1, AUC and other scores that are not means.
+    - An Ignite metric. The result is as Ignite gives it.
+    - A torchmetrics object. It is moved to the device, reset for each epoch, and computed at the
+      epoch's end. A dict of results gives `name/key`.
+
+    Functions and torchmetrics objects read `state.output` if it is a pair, or has the keys
+    `y_pred` and `y`. Otherwise they read the model's `y_pred` and the batch's `y`. Stoker imports
+    neither library.
 
     >>> evaluator = create_supervised_evaluator(torch.nn.Identity(), {"error": torch.nn.L1Loss()})
     >>> evaluator.run([(torch.ones(3), torch.ones(3)), (torch.ones(1), torch.zeros(1))]).metrics
     {'error': 0.25}
+
+    Args:
+        model: It may be compiled, or in DDP or FSDP2. It is never moved.
+        metrics: The metrics by name, or a torchmetrics `MetricCollection`.
+        device: Where to move batches, as for `create_supervised_trainer`.
+        non_blocking: Is passed to `to`.
+        prepare_batch: Makes `(x, y)` of a batch, as for `create_supervised_trainer`.
+        model_transform: Makes `y_pred` of the model's output.
+        output_transform: Makes `state.output` of `(x, y, y_pred)`. By default, `(y_pred, y)`.
+        amp_mode: Runs the model under autocast, as for `create_supervised_trainer`.
+        model_fn: `model_fn(model, x)` calls the model. By default, `model(x)`.
+        out: The run's folder or URL, as for `Engine`.
+        config: The run's settings, as for `Engine`.
     """
     check_model(model, MODEL_FIX)
     transforms = {"model_transform": model_transform, "output_transform": output_transform}

@@ -28,10 +28,21 @@ _SHARDING = (stoker_data.ShardSampler, stoker_data.BucketBatchSampler, Distribut
 def evaluate(
     model: ModelLike, evaluator: Engine | Callable[..., Any], data: Iterable[Any]
 ) -> dict[str, Any]:
-    """What `Evaluate` does, outside a run. Returns the means and metrics, over all ranks.
+    """Makes one pass over the data, as `Evaluate` does inside a run, and returns the results.
+
+    It runs without gradients and in eval mode, and leaves the modes and the RNG state as they
+    were. With several ranks, all of them make the call.
 
     >>> evaluate(None, lambda batch: {"loss": batch}, [1.0, 2.0])
     {'loss': 1.5}
+
+    Args:
+        model: A module, an `EMA`, a list of them, or None, as for `Evaluate`.
+        evaluator: A step function, or an engine.
+        data: The batches.
+
+    Returns:
+        The evaluator's means, over all ranks, and its metrics. The keys have no prefix.
     """
     evaluated = EvaluatedModel(model, "The order is evaluate(model, val_step, loader).")
     evaluation.check_has_batches(data)
@@ -49,13 +60,22 @@ def evaluate(
 
 
 def predict(model: ModelLike, step: Callable[..., Any], data: Iterable[Any]) -> Any:
-    """Joins what the step returns for each batch: tensors, or tuples and dicts of them.
+    """Makes one pass over the data, as `evaluate` does, and joins the step's outputs on the CPU.
 
-    It runs as `evaluate` does. The result is on the CPU, in the order of the loader's dataset.
-    With a `ShardSampler`, each rank gets that of all ranks.
+    With a `DataLoader` the rows are in the dataset's order, even if it shuffles. With a
+    `ShardSampler`, each rank gets the rows of all ranks.
 
-    >>> predict(None, lambda x: 2 * x, DataLoader(range(5), batch_size=2, shuffle=True))
-    tensor([0, 2, 4, 6, 8])
+    >>> predict(None, lambda x: {"twice": 2 * x}, DataLoader(range(5), batch_size=2, shuffle=True))
+    {'twice': tensor([0, 2, 4, 6, 8])}
+
+    Args:
+        model: A module, an `EMA`, a list of them, or None, as for `Evaluate`.
+        step: Returns a row for each sample of its batch: as a tensor, or as tuples and dicts of
+            tensors, arrays and lists of strings. It may be the model itself.
+        data: The batches.
+
+    Returns:
+        The same structure as the step's output, with each part joined along dimension 0.
     """
     evaluated = EvaluatedModel(model, "The order is predict(model, step, loader).")
     evaluation.check_has_batches(data)

@@ -62,13 +62,33 @@ def find_lr(
     end: float = 10,
     steps: int = 100,
 ) -> RangeTest:
-    """Runs the trainer's step alone, at `steps` rates that rise by one factor from start to end.
+    """The learning-rate range test: trains at rates that rise by a constant factor, and undoes it.
 
-    Afterwards the model, the optimizer, the data and the RNG state are as they were::
+    It runs the trainer's step without its handlers, and ends early at a loss that is not finite.
+    The suggested rate is not applied: put it in your script.
+
+    The run that follows is bit for bit as without it. It restores the model, the optimizer, the
+    data, the RNG state and whatever else with a `state_dict` the step can reach, from a copy in
+    the CPU's memory. It names any other value that the step has changed::
 
         result = find_lr(trainer, model, optimizer, loader)
         result.plot("rates.png")
         print(result.suggestion)
+
+    Args:
+        trainer: Any engine whose step reports `loss`.
+        model: The model that the step trains.
+        optimizer: Its optimizer. Parameter groups keep the ratio of their rates.
+        data: The batches. It is read as often as the steps need, so an iterator is refused.
+        start: The first rate.
+        end: The last rate.
+        steps: The number of iterations, each at a rate of its own.
+
+    Returns:
+        An object with the lists `rates` and `losses`, which have an entry for each step. Its
+            `suggestion` is the rate at which the smoothed loss had made half of its fall, or
+            None if the loss never fell by more than its noise. Its `plot(path)` draws them, in
+            the format that the name ends in.
     """
     if not isinstance(trainer, Engine):
         raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")

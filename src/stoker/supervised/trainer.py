@@ -49,16 +49,43 @@ def create_supervised_trainer(
     clip_grad_norm: float | None = None,
     config: Any = None,
 ) -> Engine:
-    """An engine that trains on batches of `(x, y)` to lower `loss_fn(model(x), y)`.
+    """An engine that trains on batches of `(x, y)`, to lower `loss_fn(model(x), y)`.
 
-    Gradient accumulation gives the update of one large batch, and its groups end with the epoch.
+    An iteration is one batch, also with gradient accumulation. Each step calls `model.train()`.
+    To keep a layer in eval mode, override the model's `train`.
 
-    >>> import torch
     >>> model = torch.nn.Linear(1, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
     >>> trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
     >>> trainer.run([(torch.ones(4, 1), torch.ones(4, 1))], max_epochs=2).metrics["loss"] < 1e-9
     True
+
+    Args:
+        model: It may be compiled, or in DDP or FSDP2. It is never moved.
+        optimizer: One whose `step` needs no closure.
+        loss_fn: `loss_fn(y_pred, y)` returns the loss.
+        device: Where to move batches. With None they stay. Moving reaches into lists, tuples,
+            mappings and dataclasses, and calls the `to` of anything that has one. Other values
+            stay as they are.
+        non_blocking: Is passed to `to`.
+        prepare_batch: `(batch) -> (x, y)`, which are then moved. Or
+            `(batch, device, non_blocking) -> (x, y)`, which moves them itself. By default the
+            batch is the pair.
+        model_transform: Makes `y_pred` of the model's output.
+        output_transform: Makes `state.output` of `(x, y, y_pred, loss)`. By default that is the
+            detached loss, which is reported as `loss`.
+        deterministic: True only warns. `Checkpoint` makes a resume exact.
+        amp_mode: `torch.float16` or `torch.bfloat16` runs the model and the loss under autocast.
+            `"amp"` takes the device's usual type: float16 on CUDA, bfloat16 on the CPU.
+        scaler: True, or a `torch.amp.GradScaler`. Float16 needs one. It is `state.scaler`, and
+            `Checkpoint` saves it unasked.
+        gradient_accumulation_steps: The number of batches in one update. The update is that of
+            one batch that holds them all. An epoch's last one takes the batches that are left.
+        model_fn: `model_fn(model, x)` calls the model. By default, `model(x)`.
+        out: The run's folder or URL, as for `Engine`.
+        clip_grad_norm: The largest 2-norm of all the optimizer's gradients together. It is
+            applied once for each update, after unscaling.
+        config: The run's settings, as for `Engine`.
     """
     check_model(model, MODEL_FIX)
     order = "The order is create_supervised_trainer(model, optimizer, loss_fn)."

@@ -50,9 +50,29 @@ def create_trainer(
 ) -> Engine:
     """An engine in which each iteration is one update, from `accumulate` batches.
 
-    `loss_step(batch)` returns the loss, or a mapping with `loss`. `weight(batch)` is what that is
-    a mean over, by default the batch's size. The update is that of one batch that holds them all,
-    over all ranks.
+    The update equals that of one batch that holds them all, over all ranks, up to rounding. Layers
+    that look across the batch, such as batch norm, still see one batch at a time.
+
+    Triggers, `max_iters`, `epoch_length` and the scheduler all count updates, and no checkpoint
+    falls between two batches of one. An update takes `accumulate` batches, or what is left of the
+    pass over the data, so an epoch has `ceil(len(data) / accumulate)` iterations. The data needs
+    no length.
+
+    An update's batches are all fetched first, between one pair of `GET_BATCH` events.
+    `state.batch` is always their list, and `state.dataloader` is your own object. `state.output`
+    is a dict of the numbers that the update reports, detached:
+
+    - `loss`, and `loss_step`'s other numbers, are weighted means over the update's batches. In a
+      row of the log they have the batches' summed weight.
+    - `lr` is the rate that the update used, in the first parameter group. Its weight is 1.
+    - `grad_norm`, when clipping, is the norm before clipping. Its weight is 1.
+
+    An update whose weight is 0 on all ranks, or that the scaler skips, counts as an iteration. It
+    steps neither the optimizer, the scheduler nor an `EMA`, and has no `grad_norm`. `Checkpoint`
+    saves the scheduler and the scaler unasked.
+
+    Under DDP and FSDP2, gradients are synced once, in an update's last backward pass. One more
+    `all_reduce`, of one number, sums the weights.
 
     >>> model = torch.nn.Linear(1, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
@@ -60,6 +80,28 @@ def create_trainer(
     >>> state = trainer.run([torch.ones(4, 1)] * 5)
     >>> state.iteration, sorted(state.metrics)
     (3, ['loss', 'lr'])
+
+    Args:
+        model: Each update puts it in training mode. It may be compiled, or in DDP or FSDP2. The
+            older `FullyShardedDataParallel` is refused.
+        optimizer: One whose `step` needs no closure.
+        loss_step: `loss_step(batch)` returns the loss, or a mapping with `loss`, such as a Hugging
+            Face output. The mapping's other numbers and media are reported. It must not call
+            `backward`.
+        accumulate: The number of batches in one update.
+        weight: `weight(batch)` is what the loss divides by, such as the batch's unpadded tokens.
+            By default it is dimension 0 of the batch's first tensor. It sees the batch before
+            that moves to the device. A batch of weight 0 adds nothing, even if its loss is NaN.
+            To weight an evaluation alike, call `report(values, weight=...)` in its step.
+        scheduler: It is stepped after each update, before any handler.
+        clip_grad_norm: The largest 2-norm of all the optimizer's gradients together, after
+            unscaling.
+        amp_mode: `torch.bfloat16` or `torch.float16` runs `loss_step` under autocast. `"amp"`
+            takes the device's usual type. Float16 gets a `GradScaler`, as `state.scaler`.
+        device: Where to move each batch, as `create_supervised_trainer` does. The model is never
+            moved, and an evaluation's step moves its own batch.
+        out: The run's folder or URL, as for `Engine`.
+        config: The run's settings, as for `Engine`.
     """
     check_model(model, _ORDER)
     check_optimizer(optimizer, _ORDER, needs_lr=False)
