@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import pytest
@@ -314,3 +315,22 @@ def test_bad_arguments_are_refused(tmp_path):
         job.trainer.extend(KeepBest(job.model, maximize="val/loss", filename="b.pt", restore=True))
     with pytest.raises(ValueError, match="has written no file"):
         Job(tmp_path, save=lambda folder: None).run(1)
+
+
+def test_a_folder_from_before_restore_was_asked_for_is_named_and_not_loaded(tmp_path):
+    Job(tmp_path, folders=True).run(12, stop=6)
+    with pytest.warns(UserWarning, match="cannot restore the best model.*Load it from .*best"):
+        job = Job(tmp_path, folders=True, restore=True).run(8)
+    assert job.model.weight == 8
+
+
+def test_safetensors_needs_its_package_and_a_state_of_tensors(monkeypatch):
+    class Versioned(nn.Module):
+        def get_extra_state(self):
+            return {"version": 2}
+
+    with pytest.raises(TypeError, match='_extra_state .* only tensors. Write filename="best.pt"'):
+        KeepBest(Versioned(), minimize="loss", filename="best.safetensors")
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install safetensors"):
+        KeepBest(nn.ReLU(), minimize="loss", filename="best.safetensors")

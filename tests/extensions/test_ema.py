@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -257,5 +258,23 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             EMA(*arguments, **options)
-    with pytest.raises(TypeError, match=r"if it has train\(\) and eval\(\)"):
+    with pytest.raises(TypeError, match=r"of type SGD.* if it has train\(\) and eval\(\)"):
         Evaluate([model, optimizer], lambda batch: None, [0])
+
+
+def test_a_wrapper_that_hides_its_optimizer_is_refused():
+    model, optimizer = parts()
+    with pytest.raises(TypeError, match="takes no step hooks. Give EMA the torch.optim optimizer"):
+        EMA(model, SimpleNamespace(param_groups=optimizer.param_groups))
+
+
+@pytest.mark.parametrize(
+    ("other", "found"),
+    [(nn.Sequential(nn.Linear(3, 5)), r"a .* shape \(5, 3\)"), (nn.Linear(3, 4), "no such")],
+)
+def test_an_average_of_other_layers_is_refused(other, found):
+    saved = EMA(*parts())
+    saved.reset()
+    ema = EMA(other, torch.optim.SGD(other.parameters()))
+    with pytest.raises(ValueError, match=rf"0.weight is .* \(4, 3\), but the model has {found}"):
+        ema.load_state_dict(saved.state_dict())

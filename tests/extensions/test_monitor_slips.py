@@ -185,3 +185,12 @@ def test_a_step_that_returns_a_tuple_is_warned_about_unless_something_reports_it
     assert len(caught) == 1
     assert run(lambda x: report({"loss": x}) or kind([x, x]))["loss"] == 1
     assert run(lambda x: kind([x, x]), lambda it: report({"loss": it.state.output[0]}))["loss"] == 1
+
+
+def test_a_run_that_is_stopped_before_a_key_could_come_only_warns():
+    trainer = echo()
+    trainer.extend(EarlyStopping(minimize="score", patience=1))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, trainer.terminate)
+    with pytest.warns(UserWarning, match="did nothing: 'score' has not been reported") as caught:
+        trainer.run([1.0] * 3)
+    assert caught[0].filename == __file__

@@ -8,6 +8,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from supervised_parts import (
@@ -23,12 +24,12 @@ from supervised_parts import (
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.profiler import profile
 
-from stoker import Events, create_supervised_evaluator, report
+from stoker import Events, create_supervised_evaluator, evaluate, report
 from stoker.extensions import Evaluate
 
 
@@ -178,6 +179,19 @@ def takes_up_an_open_group(wrap, rank):
         assert_same(run(stop, count), run(None, count))
 
 
+def fsdp_refuses_a_rank_without_a_batch(rank):
+    model, _ = parts(wrap=fsdp)
+    with pytest.raises(ValueError, match="rank 1 has no batch to evaluate.*at least one sample"):
+        evaluate(model, lambda batch: model(batch[0]).mean(), DATA[rank][: 1 - rank])
+
+
+def the_older_fsdp_is_refused(rank):
+    model, optimizer = parts()
+    older = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="Use torch.distributed.fsdp.fully_shard"):
+        trainer_for(older, optimizer, 2)
+
+
 def all_ranks_skip_an_overflow(wrap, rank):
     model, optimizer = parts(torch.float32, wrap)
     before, data = weights(model), batches(2, 2, dtype=torch.float32)
@@ -209,6 +223,8 @@ CASES = {
         fsdp_syncs_once_in_a_group,
         ddp_without_accumulation_is_the_plain_loop,
         ddp_ends_a_group_late_with_unused_parameters,
+        the_older_fsdp_is_refused,
+        fsdp_refuses_a_rank_without_a_batch,
     ]
 }
 

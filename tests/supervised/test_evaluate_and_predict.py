@@ -6,7 +6,13 @@ import pytest
 import torch
 from jobs import bits, noise, seed_all
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    TensorDataset,
+)
 
 import stoker
 from stoker import create_supervised_evaluator, evaluate, predict, report
@@ -130,3 +136,10 @@ def test_slips_in_the_arguments_are_explained(model):
         evaluate(model, lambda x: model(x), [X])
     with pytest.warns(UserWarning, match="drop_last=True"):
         predict(model, model, DataLoader(X, 5, drop_last=True))
+
+
+def test_a_sampler_that_pads_is_warned_about(model):
+    loader = DataLoader(X, 5, sampler=DistributedSampler(X, num_replicas=2, rank=0))
+    with pytest.warns(UserWarning, match="makes 24 samples out of 23.*ShardSampler") as caught:
+        evaluate(model, lambda x: model(x).mean(), loader)
+    assert caught[0].filename == __file__

@@ -156,9 +156,12 @@ class EMA(Extension):
         self._check_not_applied()
         parameters = self._find_parameters()
         for name, average in state["average"].items():
-            parameter = parameters.get(name)
-            if parameter is None or parameter.shape != average.shape:
-                raise ValueError(f"it has an average of {name}, which does not fit the model.")
+            if (parameter := parameters.get(name)) is None or parameter.shape != average.shape:
+                found = "no such parameter" if parameter is None else describe(parameter)
+                raise ValueError(
+                    f"the saved average of {name} is {describe(average)}, but the model has "
+                    f"{found}. Give EMA a model with the same layers as then."
+                )
         self.updates, self._average = state["updates"], {}
         for name, average in state["average"].items():
             self._average[name] = _copy_for(parameters[name], shard_like(average, parameters[name]))

@@ -52,8 +52,8 @@ class EvaluatedModel:
                 self.optimizers.append(member)
             else:
                 raise TypeError(
-                    f"the model is {describe(given)}, not a module, an EMA or a list of them. An "
-                    f"optimizer may be in the list if it has train() and eval(). {fix}"
+                    f"the model is or lists {describe(member)}, which is not a module or an EMA. "
+                    f"An optimizer may be in the list if it has train() and eval(). {fix}"
                 )
 
     def attach(self, engine: Engine) -> None:
@@ -154,7 +154,7 @@ def run_evaluator(
             evaluator.run(data)
     has_results = evaluator.state.iteration or evaluator.state.metrics
     if not has_results and not evaluator.should_terminate and not _is_a_share(data):
-        raise ValueError(f"the {name!r} data gave no batch, like data {READ_ONCE}")
+        raise ValueError(f"the {name!r} data gave no batch. It is empty, or data {READ_ONCE}")
 
 
 def check_has_batches(data: Iterable[Any]) -> None:

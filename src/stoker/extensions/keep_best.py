@@ -85,12 +85,10 @@ class KeepBest(Monitor):
         trigger: Trigger | None = None,
     ) -> None:
         super().__init__(minimize, maximize, trigger, after)
-        self._evaluated = EvaluatedModel(model, "Put several in a torch.nn.ModuleDict.")
-        if len(self._evaluated.modules) != 1:
-            raise TypeError(
-                f"the model is {describe(model)}, not one torch.nn.Module. Put several in a "
-                "torch.nn.ModuleDict."
-            )
+        fix = "Put several modules in a torch.nn.ModuleDict."
+        self._evaluated = EvaluatedModel(model, fix)
+        if (count := len(self._evaluated.modules)) != 1:
+            raise TypeError(f"KeepBest takes one module as its model, and got {count}. {fix}")
         if not isinstance(filename, str | os.PathLike | None):
             raise TypeError(f'filename= is {describe(filename)}, not a name such as "best.pt".')
         if not isinstance(restore, bool):
@@ -285,7 +283,9 @@ class KeepBest(Monitor):
                 )
         elif self._format == "safetensors":
             if find_spec("safetensors") is None:
-                raise ModuleNotFoundError(f"{self._filename} needs: pip install safetensors")
+                raise ModuleNotFoundError(
+                    f"writing {self._filename} needs safetensors: pip install safetensors"
+                )
             for name, value in self._model.state_dict(keep_vars=True).items():
                 if not isinstance(value, Tensor):
                     raise TypeError(

@@ -228,7 +228,10 @@ class Monitor(Extension):
         state = engine.state
         cut_short = engine.should_terminate and state.iteration != state.max_iters
         if 0 < self._looks <= self._after and not cut_short:
-            warn(f"{self.name} did nothing: after={self._after} ignored all {self._looks} looks.")
+            warn(
+                f"{self.name} did nothing: after={self._after} ignored all {self._looks} looks at "
+                f"{self._key!r}. Give it a lower after=."
+            )
         if self._looks or not state.iteration:
             return
         verdict = key_status(engine, self._key)

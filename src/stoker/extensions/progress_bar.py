@@ -31,7 +31,7 @@ class ProgressBar(Extension):
     on stdout. Redirected to a file, it is a plain line every 30 seconds and one at the end.
 
     Means that are on an accelerator, and all means with several ranks, are those of the latest
-    row of the log or epoch. So the bar never makes the loop wait::
+    row of the log or epoch. So a redraw waits for neither::
 
         trainer.extend(ProgressBar())
     """

@@ -255,8 +255,9 @@ def _map(function: Callable[..., Any], trees: list[Any], path: str = "the step's
     ]
     if len(keys) < len(trees) or any(each != keys[0] for each in keys):
         raise ValueError(
-            f"{path} has other parts than for the first batch, {describe(list(keys[0]))}. Return "
-            "the same for each, and stack a list of samples into one tensor."
+            f"{path} has other parts than for the first batch, where their keys or indices were "
+            f"{describe(list(keys[0]))}. Return the same parts for each batch, and stack a list of "
+            "samples into one tensor."
         )
     parts = [_map(function, [tree[key] for tree in trees], f"{path}[{key!r}]") for key in keys[0]]
     if isinstance(first, Mapping):

@@ -136,7 +136,7 @@ def find_lr(
     if changed:
         say(
             f"find_lr could not put back {', '.join(changed[:6])}, which the step has changed. "
-            "It restores what is kept on the model or on trainer.state."
+            "Keep such values on the model or on trainer.state, which it restores."
         )
     if "loss" not in trial.reported_keys:
         raise ValueError(

@@ -210,7 +210,8 @@ class GradientAccumulation(BaseUpdater):
         if self._batches and is_scaled != bool(state["scaler"]):
             raise ValueError(
                 f"it was saved {'without' if is_scaled else 'with'} a gradient scaler, inside a "
-                "group of batches, so the gradients of that group would be of the wrong size."
+                "group of batches, so the gradients of that group would be of the wrong size. "
+                "Give the trainer the same scaler= as then."
             )
         super().load_state_dict(state)
 

@@ -20,8 +20,8 @@ class BaseUpdater(Extension):
     def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, max_norm: object) -> None:
         if (signature := signature_of(optimizer.step)) and not accepts(signature, (), {}):
             raise TypeError(
-                f"the optimizer is a {type(optimizer).__name__}, whose step takes {signature}. A "
-                "ready-made trainer passes it nothing: write Engine(step), and call it there."
+                f"{type(optimizer).__name__}.step takes {signature}, but a ready-made trainer "
+                "passes it nothing. Write Engine(step), and step the optimizer there."
             )
         self._optimizer, self._scaler = optimizer, scaler
         self._max_norm = positive_or_none("clip_grad_norm", max_norm)
