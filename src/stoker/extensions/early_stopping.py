@@ -6,12 +6,24 @@ from stoker.extensions.monitor import Monitor, explains_arguments
 
 
 class EarlyStopping(Monitor):
-    """Ends the run on the `patience`-th look in a row that does not beat the best by `min_delta`.
+    """Ends a run whose key has stopped improving.
 
     >>> trainer = Engine(lambda batch: {"loss": 1.0})
     >>> trainer.extend(EarlyStopping(minimize="loss", patience=2))
     >>> trainer.run([0], max_epochs=100).epoch
     3
+
+    Args:
+        minimize: The reported key that is better when lower. Give exactly one of the two.
+        maximize: The reported key that is better when higher.
+        patience: The run ends on this many looks in a row without an improvement.
+        min_delta: An improvement must beat the best value by more than this.
+        after: How many looks to ignore at first.
+        trigger: When to look, at the key's mean since the last look. By default it looks at each
+            evaluation, or once per epoch at a key of the step.
+
+    Attributes:
+        best (float | None): The best value so far.
     """
 
     modifies_objects = reports_any_key = False
@@ -29,18 +41,15 @@ class EarlyStopping(Monitor):
     ) -> None:
         super().__init__(minimize, maximize, trigger, after)
         self._patience = whole_number("patience", patience, 1)
-        self._min_delta = non_negative("min_delta", min_delta)
+        self._threshold = non_negative("min_delta", min_delta)
 
     @property
     def wants_to_stop(self) -> bool:  # type: ignore[override]
         before_end = self._before_end or {}  # A look at the run's end stops nothing.
         return bool(before_end.get("bad_looks", self._bad_looks) >= self._patience)
 
-    def _threshold_for(self, best: float) -> float:
-        return best - self._min_delta
-
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
-        is_running = engine and self._before_end is None and not engine.should_terminate
-        if engine and is_running and self.wants_to_stop:
+        is_ending = self._before_end is not None
+        if engine and self.wants_to_stop and not (is_ending or engine.should_terminate):
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)
             engine.terminate()

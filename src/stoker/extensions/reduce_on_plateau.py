@@ -20,17 +20,40 @@ from stoker.torch_internals import scheduler_rates, schedulers_within
 
 
 class ReduceOnPlateau(Monitor):
-    """Multiplies the rate by `factor` after more than `patience` looks without improvement.
+    """Lowers the learning rate when a key has stopped improving.
 
     The rates are those of torch's `ReduceLROnPlateau`, except that a relative threshold is
-    relative to the best value's magnitude, so it also works below zero. A scheduler of torch's on
-    the same optimizer goes on from the lower rate.
+    relative to the best value's magnitude, so it also works below zero.
+
+    A scheduler of torch's on the same optimizer, such as a warm-up, goes on from the lower rate.
+    To find that scheduler, each reduction searches Python's objects. After `gc.freeze()` it finds
+    only one that is attached to the engine, and warns if there is none.
 
     >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
-    >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
-    >>> plateau.step(3.0); plateau.step(3.0)
+    >>> trainer = Engine(lambda batch: {"loss": 3.0})
+    >>> trainer.extend(ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=1))
+    >>> _ = trainer.run([0], max_epochs=3)
     >>> optimizer.param_groups[0]["lr"]
     0.5
+
+    Args:
+        optimizer: The rates of all its parameter groups are lowered.
+        minimize: The reported key that is better when lower. Give exactly one of the two.
+        maximize: The reported key that is better when higher.
+        factor: What a reduction multiplies the rate by. It must be below 1.
+        patience: How many looks in a row may bring no improvement. One more lowers the rate.
+        threshold: An improvement must beat the best value by more than this.
+        threshold_mode: `"rel"` if `threshold` is a share of the best value, or `"abs"`.
+        cooldown: How many looks after a reduction do not count against the patience.
+        min_lr: The lowest rate, or a list with one for each group. A group that is added later
+            gets the list's lowest, with a warning.
+        eps: A reduction by no more than this is left out.
+        after: How many looks to ignore at first.
+        trigger: When to look, at the key's mean since the last look. By default it looks at each
+            evaluation, or once per epoch at a key of the step.
+
+    Attributes:
+        best (float | None): The best value so far.
     """
 
     modifies_objects = reports_any_key = False
@@ -61,26 +84,36 @@ class ReduceOnPlateau(Monitor):
             )
         if threshold_mode not in ("rel", "abs"):
             raise ValueError(f'threshold_mode= is {describe(threshold_mode)}, not "rel" or "abs".')
-        self._min_lr: float | list[float]
-        if isinstance(min_lr, list | tuple):
-            if len(min_lr) != len(optimizer.param_groups):
-                raise ValueError(
-                    f"min_lr= has {len(min_lr)} entries, but the optimizer has "
-                    f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
-                )
+        if not isinstance(min_lr, list | tuple):
+            self._min_lr: float | list[float] = non_negative("min_lr", min_lr)
+        elif len(min_lr) == len(optimizer.param_groups):
             self._min_lr = [non_negative("min_lr", floor) for floor in min_lr]
         else:
-            self._min_lr = non_negative("min_lr", min_lr)
+            raise ValueError(
+                f"min_lr= has {len(min_lr)} entries, but the optimizer has "
+                f"{len(optimizer.param_groups)} groups. Give one for each, or a number."
+            )
         self._optimizer = optimizer
         self._factor = float(factor)
         self._patience = whole_number("patience", patience, 0)
         self._threshold = non_negative("threshold", threshold)
-        self._relative = threshold_mode == "rel"
+        self._is_relative = threshold_mode == "rel"
         self._cooldown = whole_number("cooldown", cooldown, 0)
         self._eps = non_negative("eps", eps)
 
     def step(self, value: Any) -> None:
-        """Look at one value, in a loop of your own: a number, or a tensor of one element."""
+        """Look at one value, in a loop without an engine.
+
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
+        >>> for loss in (3.0, torch.tensor([3.0])):
+        ...     plateau.step(loss)
+        >>> optimizer.param_groups[0]["lr"]
+        0.5
+
+        Args:
+            value: A number, or a tensor or array of one element. Its graph is not kept.
+        """
         number = one_element(value)
         if isinstance(value, Engine):
             raise TypeError(
@@ -99,7 +132,7 @@ class ReduceOnPlateau(Monitor):
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         super()._load_progress(state)
-        self._cooling: int = state["cooling"]
+        self._cooling: int = state.get("cooling", 0)
         self._scales: dict[int, float] = dict(state.get("scales", {}))  # All reductions, by group.
 
     def after_new_schedule(self, optimizer: Any, new_rates: Sequence[bool | None]) -> None:
@@ -111,15 +144,6 @@ class ReduceOnPlateau(Monitor):
                 group = optimizer.param_groups[number]
                 set_option(group, "lr", float(group["lr"]) * self._scales[number])
                 self._scale_schedules({number: self._scales[number]})
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._cooling, self._scales = 0, {}
-
-    def _threshold_for(self, best: float) -> float:
-        if not self._relative:
-            return best - self._threshold
-        return best * (1.0 - self._threshold if best > 0 else 1.0 + self._threshold)
 
     def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
         if engine and self._before_end is not None:

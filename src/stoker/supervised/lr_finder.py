@@ -62,15 +62,50 @@ def find_lr(
     end: float = 10,
     steps: int = 100,
 ) -> RangeTest:
-    """Runs the trainer's step alone, at `steps` rates that rise by one factor from start to end.
+    """The learning-rate range test: trains at rates that rise by a constant factor, and undoes it.
 
-    Afterwards the model, the optimizer, the data and the RNG state are as they were::
+    It runs the trainer's step without its handlers, and ends early at a loss that is not finite.
+    The suggested rate is not applied: put it in your script.
+
+    The run that follows is bit for bit as without it. It restores the model, the optimizer, the
+    data, the RNG state and whatever else with a `state_dict` the step can reach, from a copy in
+    the CPU's memory. It names any other value that the step has changed::
 
         result = find_lr(trainer, model, optimizer, loader)
         result.plot("rates.png")
         print(result.suggestion)
+
+    Args:
+        trainer: Any engine whose step reports `loss`.
+        model: The model that the step trains.
+        optimizer: Its optimizer. Parameter groups keep the ratio of their rates.
+        data: The batches. It is read as often as the steps need, so an iterator is refused.
+        start: The first rate.
+        end: The last rate.
+        steps: The number of iterations, each at a rate of its own.
+
+    Returns:
+        An object with the lists `rates` and `losses`, which have an entry for each step. Its
+            `suggestion` is the rate at which the smoothed loss had made half of its fall, or
+            None if the loss never fell by more than its noise. Its `plot(path)` draws them, in
+            the format that the name ends in.
     """
-    _check(trainer, model, optimizer, data, start, end)
+    if not isinstance(trainer, Engine):
+        raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")
+    check_model(model, _ORDER)
+    check_optimizer(optimizer, _ORDER)
+    check_data(data)
+    if data is None or isinstance(data, Iterator):
+        raise TypeError(
+            f"the data is {describe(data)}, which find_lr would use up. Pass a DataLoader, a list "
+            "of batches, or an object whose __iter__ starts again."
+        )
+    are_numbers = isinstance(start, Real) and isinstance(end, Real)
+    if not (are_numbers and 0 < start < end < math.inf):
+        raise ValueError(
+            f"start= is {describe(start)} and end= is {describe(end)}, but they must be rising "
+            "rates above 0, such as start=1e-7, end=10."
+        )
     count = whole_number("steps", steps, 2, bools=False)
     planned = np.geomspace(start, end, count).tolist()
     bases = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
@@ -101,7 +136,7 @@ def find_lr(
     if changed:
         say(
             f"find_lr could not put back {', '.join(changed[:6])}, which the step has changed. "
-            "It restores what is kept on the model or on trainer.state."
+            "Keep such values on the model or on trainer.state, which it restores."
         )
     if "loss" not in trial.reported_keys:
         raise ValueError(
@@ -109,28 +144,6 @@ def find_lr(
             'the loss from it, or {"loss": loss}.'
         )
     return RangeTest(rates, losses, _suggest(rates, losses))
-
-
-def _check(trainer: Any, model: Any, optimizer: Any, data: Any, start: Any, end: Any) -> None:
-    if not isinstance(trainer, Engine):
-        raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")
-    check_model(model, _ORDER)
-    check_optimizer(optimizer, _ORDER)
-    check_data(data)
-    if data is None or isinstance(data, Iterator):
-        raise TypeError(
-            f"the data is {describe(data)}, which find_lr would use up. Pass a DataLoader, a list "
-            "of batches, or an object whose __iter__ starts again."
-        )
-    if not (
-        isinstance(start, Real)
-        and isinstance(end, Real)
-        and 0 < float(start) < float(end) < math.inf
-    ):
-        raise ValueError(
-            f"start= is {describe(start)} and end= is {describe(end)}, but they must be rising "
-            "rates above 0, such as start=1e-7, end=10."
-        )
 
 
 def _with_step_alone(trainer: Engine, data: Iterable[Any]) -> Engine:
