@@ -213,6 +213,8 @@ def test_a_search_finds_each_kind_of_log_and_nothing_else(tmp_path):
         "lines/train.jsonl": '{"step": 1}\n',
         "lightning/version_0/metrics.csv": "loss,step\n1,0\n",
         "keras/history.csv": "epoch;loss\r\n",
+        "spreadsheet/history.csv": "Epoch|Loss\n",
+        "suggested/training.log": "epoch,loss\n",
         "trainer/trainer_state.json": state,
         "unfinished/checkpoint-1000/trainer_state.json": state,
     }
@@ -224,6 +226,7 @@ def test_a_search_finds_each_kind_of_log_and_nothing_else(tmp_path):
         "trainer/checkpoint-10/trainer_state.json": state,
         "unfinished/checkpoint-500/trainer_state.json": state,
         "data/train.csv": "x,y\n1,2\n",
+        "printed/job.log": "epoch: 1, loss: 2\n",
         "configs/base.json": '{"epochs": 3}',
         "sacred/run.json": '{"status": "COMPLETED"}',
     }

@@ -71,7 +71,16 @@ def test_an_update_reads_only_the_new_rows(name, watch):
 def test_a_follower_has_the_logs_rows_after_any_change(layout, tmp_path):
     path, rows = tmp_path / "log.jsonl", []
     follower = LogFollower(Opened(path, None))
-    for values in ([], [1], [1, 2, "NaN"], [1, 2], [1, 5, 6, 7], [1, 5, 6, 7, 7], [8]):
+    for values in (
+        [],
+        [1],
+        [1, 2, "NaN"],
+        [1, 2],
+        [1, 2, ["NaN"]],
+        [1, 5, 6, 7],
+        [1, 5, 6, 7, 7],
+        [8],
+    ):
         written = [{"loss": value} for value in values]
         lines = "".join(f"{json.dumps(row)}\n" for row in written)
         torn = '{"loss": 1' if written else ""

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from stoker.log.reader import TRAINER_STATE, is_log_or_record
-from stoker.plotting.sweep import natural_order
+from stoker.log.reader import TRAINER_STATE, has_counter, may_be_log
 from stoker.storage.folder import RECORD
 from stoker.storage.mirror import EARLIER, Mirror
 from stoker.storage.opening import Opened
@@ -17,8 +17,6 @@ TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
 """Hugging Face's Trainer copies the whole log so far into each of these folders."""
 
 _SURELY_LOG = re.compile(rf"log([-_.]?\d[\d.]*)?(\.jsonl?|\.ya?ml)?|{TRAINER_STATE}")
-_PERHAPS_LOG = re.compile(r"(?i)(?!\.).*\.([ct]sv|jsonl?)|log[-_.].*")
-_COUNTER = re.compile(rb"\b(epoch|iteration|step|global_step)[\"']?\s*[,;:\t\n]")
 
 
 def search(top: Path, known: Container[Path] = ()) -> tuple[list[Path], list[Path]]:
@@ -33,17 +31,17 @@ def search(top: Path, known: Container[Path] = ()) -> tuple[list[Path], list[Pat
     def runs_in(folder: Path) -> list[Path]:
         if folder in known:
             return [folder]
-        files, folders = _entries(folder)
+        # Nothing, if it has just been deleted or is another user's.
+        _, folders, files = next(os.walk(folder), ("", [], []))
         if any(map(_SURELY_LOG.fullmatch, files)) or (RECORD in files and read_record(folder)):
             return [folder]
         seen.add(os.path.realpath(folder))
+        folders.sort(key=_natural_order)
         inner = (folder / name for name in folders if not _is_skipped(name))
         runs = [r for path in inner if os.path.realpath(path) not in seen for r in runs_in(path)]
         if runs and all(TRAINER_CHECKPOINT.fullmatch(str(r.relative_to(folder))) for r in runs):
             return runs[-1:]
-        if not runs and any(
-            _has_counter(folder / n) for n in filter(_PERHAPS_LOG.fullmatch, files)
-        ):
+        if not runs and any(has_counter(folder / name) for name in filter(may_be_log, files)):
             return [folder]
         vacant.extend([] if runs else [folder])
         return runs
@@ -72,16 +70,12 @@ class Fetcher:
         changed = [PurePosixPath(name) for name, _ in versions.items() ^ self._versions.items()]
         touched = {str(folder) for name in changed for folder in name.parents}
 
-        def is_wanted(name: str) -> bool:
-            is_log = is_log_or_record(name) or ("/" not in name and _PERHAPS_LOG.fullmatch(name))
-            return bool(is_log) or name == named or self._also(name)
-
         def pull(folder: str) -> None:
             if folder not in self._mirrors:
                 run = place if folder == "." else place.child(folder)
                 assert run.remote is not None
                 self._mirrors[folder] = Mirror(run.remote, run.path)
-            self._mirrors[folder].pull(is_wanted)
+            self._mirrors[folder].pull(lambda n: may_be_log(n) or n == named or self._also(n))
 
         for_each(touched & ({"."} if named else set(_folders_with_logs(versions))), pull)
         if versions:
@@ -92,7 +86,7 @@ class Fetcher:
 def _folders_with_logs(names: dict[str, str]) -> Iterator[str]:
     paths = [PurePosixPath(name) for name in names]
     runs = {p.parent for p in paths if p.name == RECORD or _SURELY_LOG.fullmatch(p.name)}
-    for folder in runs | {path.parent for path in paths if _PERHAPS_LOG.fullmatch(path.name)}:
+    for folder in runs | {path.parent for path in paths if may_be_log(path.name)}:
         if runs.isdisjoint(folder.parents) and not any(map(_is_skipped, folder.parts)):
             yield str(folder)
 
@@ -101,15 +95,7 @@ def _is_skipped(name: str) -> bool:
     return name == EARLIER or name.startswith(".")
 
 
-def _entries(folder: Path) -> tuple[list[str], list[str]]:
-    """The files and the folders in it. None if it has just been deleted, or is another user's."""
-    _, folders, files = next(os.walk(folder), ("", [], []))
-    return files, sorted(folders, key=natural_order)
-
-
-def _has_counter(file: Path) -> bool:
-    """Which tells a log from a data set or from settings, whatever its format."""
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
-        return False
-    with open(file, "rb") as opened:
-        return bool(_COUNTER.search(opened.read(1 << 16)))
+def _natural_order(name: str) -> list[Any]:
+    """A key that sorts `seed2` before `seed10`."""
+    parts = re.split(r"([0-9]{1,30}(?:\.[0-9]+)?)", name)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

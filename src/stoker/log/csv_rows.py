@@ -6,8 +6,7 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from stoker.log.rows import Row
@@ -24,25 +23,23 @@ _ESCAPED_FORMULA = re.compile(r"'\s*[-+=@]")
 _DAMAGED_NUMBER = re.compile(r"[-+\u2212(]?[.,]?\d|#|.*\d[.,]\d")
 
 
-@dataclass(eq=False)
 class _Notation:
-    pattern: re.Pattern[str]
-    to_python: dict[int, str | None]
+    """A way to write numbers, by its decimal mark and its thousands separator."""
 
-    @classmethod
-    def of(cls, decimal: str, thousands: str) -> "_Notation":
+    def __init__(self, decimal: str, thousands: str) -> None:
         whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+"
         finite = rf"(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?"
-        pattern = re.compile(rf"[-+\u2212]?(?:{finite}|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
+        number = rf"[-+\u2212]?(?:{finite}|nan|inf|infinity)"
+        self.fits = re.compile(number, re.ASCII | re.IGNORECASE).fullmatch
         marks = {decimal: ".", "\u2212": "-"} | dict.fromkeys(thousands + _SPACES)
-        return cls(pattern, str.maketrans(marks))
+        self._to_python = str.maketrans(marks)
 
     def number(self, cell: str) -> float:
-        cell = cell.translate(self.to_python)
+        cell = cell.translate(self._to_python)
         return int(cell) if cell.lstrip("+-").isdigit() else float(cell)
 
 
-_POINT, _COMMA = _Notation.of(".", ","), _Notation.of(",", ".")
+_POINT, _COMMA = _Notation(".", ","), _Notation(",", ".")
 
 _Column = dict[str, int]
 """Each distinct cell, with the first line that has it."""
@@ -58,28 +55,28 @@ def find_delimiter(text: str) -> str | None:
     return max(widths, key=widths.__getitem__) if any(widths.values()) else None
 
 
-def csv_rows(text: str, delimiter: str) -> tuple[list[str], list[Row]]:
-    """The names of the columns, and the rows. An empty cell leaves its key out of the row."""
+def csv_rows(text: str, delimiter: str, filename: str) -> list[Row]:
+    """An empty cell leaves its key out of the row."""
     names, lines = _table(text, delimiter)
     columns: list[_Column] = [{} for _ in names]
     for number, cells in lines.items():
+        cells += [""] * (len(names) - len(cells))
         for column, cell in zip(columns, cells, strict=False):
             if cell not in column and cell.strip() not in _MISSING:
                 column[cell] = number
-    used = Counter(name for name, column in zip(names, columns, strict=True) if column)
-    for name in (name for name, count in used.items() if count > 1):
-        raise ValueError(f"{used[name]} columns are called {describe(name)}. Give each a name.")
-    numeric = [_has_numbers(*each) for each in zip(names, columns, strict=True)]
-    notation = _notation([c for c, is_so in zip(columns, numeric, strict=True) if is_so], delimiter)
-    values = [_values(name, column, notation) for name, column in zip(names, columns, strict=True)]
-    return names, [
-        {
-            n: known[cell]
-            for n, known, cell in zip(names, values, cells, strict=False)
-            if cell in known
-        }
+    used = [(name, index) for index, name in enumerate(names) if columns[index]]
+    for name, count in Counter(name for name, _ in used).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are called {describe(name)}. Give each a name.")
+    notation = _notation(
+        [columns[i] for name, i in used if _has_numbers(name, columns[i])], delimiter
+    )
+    values = [(name, i, _values(name, columns[i], notation)) for name, i in used]
+    rows = [
+        {name: known[cells[i]] for name, i, known in values if cells[i] in known}
         for cells in lines.values()
     ]
+    return _count_from_one(filename, names, rows)
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -110,11 +107,7 @@ def _table(text: str, delimiter: str) -> tuple[list[str], dict[int, list[str]]]:
 
 def _has_numbers(name: str, column: _Column) -> bool:
     """Whether most cells are numbers. If so, one that only looks like a number is an error."""
-    others = [
-        cell
-        for cell in column
-        if not (_POINT.pattern.fullmatch(cell.strip()) or _COMMA.pattern.fullmatch(cell.strip()))
-    ]
+    others = [c for c in column if not (_POINT.fits(c.strip()) or _COMMA.fits(c.strip()))]
     has_numbers = 2 * len(others) <= len(column)
     for cell in others:
         if name in COUNTER_KEYS or (has_numbers and _DAMAGED_NUMBER.match(cell.strip())):
@@ -130,7 +123,7 @@ def _notation(columns: list[_Column], delimiter: str) -> _Notation:
     proofs: dict[_Notation, str] = {}
     unclear = None
     for cell, line in (each for column in columns for each in column.items()):
-        is_point, is_comma = (n.pattern.fullmatch(cell.strip()) for n in (_POINT, _COMMA))
+        is_point, is_comma = (n.fits(cell.strip()) for n in (_POINT, _COMMA))
         if is_point and is_comma:
             if "," in cell or ("." in cell and delimiter != ","):
                 unclear = unclear or f"{describe(cell)} in line {line}"
@@ -152,7 +145,7 @@ def _notation(columns: list[_Column], delimiter: str) -> _Notation:
 def _values(name: str, column: _Column, notation: _Notation) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for cell in column:
-        if notation.pattern.fullmatch(word := cell.strip()):
+        if notation.fits(word := cell.strip()):
             number = notation.number(word)
             values[cell] = int(number) if name in COUNTER_KEYS and number % 1 == 0 else number
         else:
@@ -165,3 +158,28 @@ def _values(name: str, column: _Column, notation: _Notation) -> dict[str, Any]:
 def _text(cell: str) -> str:
     """Without the apostrophe that keeps a spreadsheet from running it."""
     return cell[1:] if _ESCAPED_FORMULA.match(cell) else cell
+
+
+def _count_from_one(filename: str, names: list[str], rows: list[Row]) -> list[Row]:
+    """Give the rows Stoker's counters. Lightning and Keras count from 0.
+
+    The file of a resumed run does not begin there, so they are also told by their sorted columns,
+    with Lightning's name for the file, or with Keras's row for each epoch.
+    """
+    if "iteration" in names:
+        return rows
+    step = next((name for name in ("step", "global_step") if name in names), None)
+    epochs = [row["epoch"] for row in rows if "epoch" in row]
+    if step is None:
+        is_each_epoch = all(later == epoch + 1 for epoch, later in pairwise(epochs))
+        is_sorted = "loss" in names and names[1:] == sorted(names[1:])
+        is_theirs = is_sorted and is_each_epoch and epochs[:1] != [1]
+    else:
+        is_theirs = step == "step" and "metrics" in filename and names == sorted(names)
+    offset = 1 if epochs[:1] == [0] or is_theirs else 0
+    for row in rows:
+        if "epoch" in row:
+            row["epoch"] += offset
+        if step in row:
+            row["iteration"] = row.pop(step) + offset
+    return rows

@@ -5,11 +5,9 @@ import os
 from contextlib import suppress
 
 from stoker.log.reader import rows_of
-from stoker.log.rows import Row, encode
+from stoker.log.rows import Row, encode, parse_non_finite
 from stoker.storage import disk
 from stoker.storage.opening import Opened
-
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 class LogFollower:
@@ -29,9 +27,10 @@ class LogFollower:
         if signature == self._signature:
             return [], False
         rows = self._new_rows() if self._last else None
-        if is_whole := rows is None:
+        is_whole = rows is None
+        if rows is None:
             self._signature, self._last = signature, b""  # So a damaged log is not tried again.
-        rows = rows_of(self.file) if rows is None else rows
+            rows = rows_of(self.file)
         if rows:
             self._find(rows[-1], signature[0] if is_whole else self._end)
         self._signature = signature
@@ -46,11 +45,9 @@ class LogFollower:
         content = content[len(self._last) :].lstrip()
         if not content.startswith((b",", b"]")):  # JSON Lines, of which the last may be torn.
             content = b"".join(b"," + line for line in content.split(b"\n")[:-1]) + b"]"
-        with suppress(ValueError, AttributeError, RecursionError):
-            return [
-                {key: float(v) if v in _NON_FINITE else v for key, v in row.items()}
-                for row in json.loads(b"[0" + content)[1:]
-            ]
+        with suppress(ValueError, RecursionError):
+            rows = parse_non_finite(json.loads(b"[0" + content)[1:])
+            return rows if all(isinstance(row, dict) for row in rows) else None
         return None
 
     def _find(self, row: Row, near: int) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -74,12 +73,6 @@ def flattened(value: Any, name: str = "") -> dict[str, Any]:
 
 def setting_text(value: Any) -> str:
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
-
-
-def natural_order(name: str) -> list[Any]:
-    """A key that sorts `seed2` before `seed10`."""
-    parts = re.split(r"([0-9]{1,30}(?:\.[0-9]+)?)", name)
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _measures(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[_Measure]:
