@@ -13,7 +13,7 @@ from sweep_parts import train, validated, write_foreign_runs, write_log
 from stoker import Events, read_log, sinks
 from stoker.cli.report import Report
 from stoker.extensions import LogReport
-from stoker.log.follower import LogFollower
+from stoker.log.reader import LogFollower
 from stoker.plotting.goals import Goals
 from stoker.reporting.keys import Keys
 from stoker.storage.opening import Opened
@@ -70,7 +70,7 @@ def test_an_update_reads_only_the_new_rows(name, watch):
 @pytest.mark.parametrize("layout", ["array", "lines", "indented"])
 def test_a_follower_has_the_logs_rows_after_any_change(layout, tmp_path):
     path, rows = tmp_path / "log.jsonl", []
-    follower = LogFollower(Opened(path, None))
+    follower, log = LogFollower(), Opened(path, None)
     for values in (
         [],
         [1],
@@ -86,10 +86,10 @@ def test_a_follower_has_the_logs_rows_after_any_change(layout, tmp_path):
         torn = '{"loss": 1' if written else ""
         whole = json.dumps(written, indent=4 if layout == "indented" else None)
         path.write_text(lines + torn if layout == "lines" else whole)
-        new, are_all = follower.read()
+        new, are_all = follower.read(log)
         rows = new if are_all else rows + new
         assert repr(rows) == repr(read_log(path))
-        assert follower.read() == ([], False)
+        assert follower.read(log) == ([], False)
 
 
 def test_it_waits_for_runs_and_keys_and_outlasts_a_damaged_log(watch, capsys):

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from stoker.plotting.sweep import ranked, ranking_keys
 from stoker.reporting.keys import Keys
 from stoker.storage import disk
 from stoker.storage.config import without_passwords
-from stoker.storage.folder import RunFolder
 from stoker.storage.remote import Remote
 from stoker.storage.urls import path_or_url
 
@@ -27,29 +27,25 @@ _MEDIA = (".media", DATA_INDEX, ".png", ".txt", ".npy")
 _MIN_PAUSE, _PAUSE_PER_SECOND = 1.0, 4
 
 
+@dataclass
 class Report:
-    def __init__(
-        self,
-        paths: Sequence[str],
-        output: str,
-        title: str | None,
-        x: str | None,
-        keys: Keys,
-        goals: Goals,
-    ) -> None:
-        self._format, formats = figure.format_of(output), (*document.FORMATS, *figure.FORMATS)
-        if self._format not in formats or os.path.isdir(output):
+    paths: Sequence[str]
+    output: str
+    title: str | None
+    x: str | None
+    keys: Keys
+    goals: Goals
+
+    def __post_init__(self) -> None:
+        target, self.output = path_or_url(self.output), without_passwords(self.output)
+        self._format, formats = figure.format_of(self.output), (*document.FORMATS, *figure.FORMATS)
+        if self._format not in formats or os.path.isdir(self.output):
             problem = f"not a file that ends in one of {', '.join(formats)}"
-            raise ValueError(f"-o is {output!r}, {problem}.")
-        target = path_or_url(output)
+            raise ValueError(f"-o is {self.output!r}, {problem}.")
         self._target = Remote(target) if isinstance(target, str) else target.resolve()
-        if isinstance(self._target, Path) and self._target.parent.is_file():
-            raise ValueError(
-                f"-o is {output!r}, but {self._target.parent} is a file, not a folder."
-            )
-        self._paths, self._output = paths, without_passwords(output)
-        self._title, self._x, self._keys, self._goals = title, x, keys, goals
-        self.runs = Runs(paths, also=lambda name: name.endswith(_MEDIA))
+        if isinstance(self._target, Path) and (parent := self._target.parent).is_file():
+            raise ValueError(f"-o is {self.output!r}, but {parent} is a file, not a folder.")
+        self.runs = Runs(self.paths, also=lambda name: name.endswith(_MEDIA))
         self._drawn: object = None  # What the file shows, and what the slides do.
         self._slides: tuple[object, list[dict[str, Any]]] = (None, [])
 
@@ -59,13 +55,13 @@ class Report:
             media_logs = [_media_logs(run) for run in runs]
             self._check_keys(runs, media_logs)
             self._draw(runs, media_logs, is_live=False)
-        print(f"Wrote {self._output}", flush=True)
+        print(f"Wrote {self.output}", flush=True)
 
     def watch(self) -> None:
         """Until it is interrupted. It works for at most a fifth of the time."""
         with self.runs:
             self.update(is_first=True)
-            print(f"Writing {self._output} as the runs go on. Ctrl-C ends it.", flush=True)
+            print(f"Writing {self.output} as the runs go on. Ctrl-C ends it.", flush=True)
             pause = _MIN_PAUSE
             while True:
                 time.sleep(pause)
@@ -93,42 +89,40 @@ class Report:
 
     def _check_keys(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]]) -> None:
         media = [e.metadata["key"] for logs in media_logs for log in logs for e in log.entries()]
-        check_keys(self._keys, self._goals, [*(key for r in runs for key in r.log.keys), *media])
+        check_keys(self.keys, self.goals, [*(key for r in runs for key in r.log.keys), *media])
 
     def _draw(self, runs: list[LoadedRun], media_logs: list[list[MediaLog]], is_live: bool) -> None:
         logs = [run.log for run in runs]
         if self._format in document.FORMATS:
             if (state := _signatures(media_logs)) != self._slides[0]:
-                self._slides = state, list(slides(media_logs, self._keys))
-            title = self._default_title(logs) if self._title is None else self._title
+                self._slides = state, list(slides(media_logs, self.keys))
+            title = self._default_title(logs) if self.title is None else self.title
             content = document.render_page(
-                logs, self._slides[1], title, self._x, self._keys, self._goals, is_live
+                logs, self._slides[1], title, self.x, self.keys, self.goals, is_live
             )
         else:
             content = self._figure(logs)
         if isinstance(self._target, Remote):
             self._target.write("", content)
         else:
-            folder = RunFolder(self._target.parent)
-            folder.keep(self._target.name)
-            folder.write_with(self._target.name, lambda file: file.write(content), sync=False)
+            disk.replace(self._target, lambda file: file.write(content), sync=False)
 
     def _default_title(self, logs: list[Columns]) -> str:
-        if len(self._paths) == 1 and len(logs) != 1:
-            return os.path.basename(os.path.abspath(without_passwords(self._paths[0])))
+        if len(self.paths) == 1 and len(logs) != 1:
+            return os.path.basename(os.path.abspath(without_passwords(self.paths[0])))
         return ", ".join(log.name for log in logs) if len(logs) < 4 else f"{len(logs)} runs"
 
     def _figure(self, logs: list[Columns]) -> bytes:
-        logs = [logs[index] for index in ranked(logs, self._keys, self._goals)]
-        x = x_axis(logs, self._x)
-        drawn = panels(logs, x, self._keys, *ranking_keys(logs, self._keys, self._goals)[:1])
+        logs = [logs[index] for index in ranked(logs, self.keys, self.goals)]
+        x = x_axis(logs, self.x)
+        drawn = panels(logs, x, self.keys, *ranking_keys(logs, self.keys, self.goals)[:1])
         if not drawn:
-            names = ", ".join(map(without_passwords, self._paths))
+            names = ", ".join(map(without_passwords, self.paths))
             raise ValueError(f"{names}: there are no numbers to draw yet.")
         if len(drawn) > figure.MAX_PANELS:
             note = f"drawing {figure.MAX_PANELS} of {len(drawn)} panels. Pick some with --keys."
             self.runs.warn_once(note)
-        return figure.render_figure(drawn, self._format, self._title, x, None, self._goals)
+        return figure.render_figure(drawn, self._format, self.title, x, None, self.goals)
 
 
 def _media_logs(run: LoadedRun) -> list[MediaLog]:

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from stoker.cli.search import TRAINER_CHECKPOINT, Fetcher, search
-from stoker.log.follower import LogFollower
-from stoker.log.reader import find_log
+from stoker.log.reader import LogFollower, find_log
 from stoker.messages import printable, say, suggestion
 from stoker.plotting.columns import Columns
 from stoker.plotting.goals import Goals
@@ -21,33 +20,26 @@ _MAX_NAMED = 5
 
 
 class LoadedRun:
-    """`place` is the run's folder, or the file that the user named."""
+    """`source` is the run's folder, or the file that the user named."""
 
-    def __init__(self, place: Opened) -> None:
-        self.place, self.log = place, Columns()
-        self.folder = place if place.path.is_dir() else place.parent()
+    def __init__(self, source: Opened) -> None:
+        self.source, self.log = source, Columns()
+        self.folder = source if source.path.is_dir() else source.parent()
         self.file: Opened | None = None
         self.texts: dict[str, str] = {}  # The strings in the last row.
-        self._follower: LogFollower | None = None
-        self._record: disk.Signature | None = None
+        self._follower = LogFollower()
+        self.record_signature: disk.Signature | None = None  # None if there is no such file.
         self.changes = 0  # It grows whenever the run's rows or its record change.
-
-    @property
-    def has_unreadable_record(self) -> bool:
-        return self._record is not None and not self.log.record
 
     def read(self) -> None:
         status = disk.status(self.folder.path / RECORD)
-        if (signature := status and disk.signature(status)) != self._record:
-            self.log.record, self._record = read_record(self.folder.path) or {}, signature
+        if (signature := status and disk.signature(status)) != self.record_signature:
+            self.log.record, self.record_signature = read_record(self.folder.path) or {}, signature
             self.changes += 1
-        self.file = find_log(self.place)
-        if self._follower is None or self._follower.file.path != self.file.path:
-            self._follower = LogFollower(self.file)
-        rows, are_all = self._follower.read()
+        self.file = find_log(self.source)
+        rows, are_all = self._follower.read(self.file)
         if are_all:
-            record, self.log, self.texts = self.log.record, Columns(), {}
-            self.log.record = record
+            self.log, self.texts = Columns(self.log.record), {}
         self.log.extend(rows)
         for row in rows[-1:]:
             self.texts = {key: value for key, value in row.items() if isinstance(value, str)}
@@ -60,7 +52,7 @@ class Runs(ExitStack):
     def __init__(self, paths: Sequence[str], also: Callable[[str], bool] = lambda name: False):
         super().__init__()
         self._paths, self._also = paths, also
-        self._places: list[tuple[Opened, Fetcher]] = []
+        self._fetchers: list[Fetcher] = []
         self._loaded: dict[Path, LoadedRun] = {}
         self._warned: set[str] = set()
 
@@ -69,34 +61,34 @@ class Runs(ExitStack):
 
         A damaged log that the user has named is an error, unless the command `waits`.
         """
-        for path in self._paths[len(self._places) :]:
-            place = self.enter_context(opened(path))
-            self._places.append((place, Fetcher(place, self._also)))
+        for path in self._paths[len(self._fetchers) :]:
+            self._fetchers.append(Fetcher(self.enter_context(opened(path)), self._also))
         runs: dict[str, LoadedRun] = {}
         problems: list[tuple[Opened, Exception]] = []
         vacant: list[str] = []
-        for top, fetcher in self._places:
+        for fetcher in self._fetchers:
             fetcher.fetch()
+            top = fetcher.source
             with_rows = {path for path, run in self._loaded.items() if run.log.length}
             found, empty = search(top.path, with_rows)
             vacant += [_below(top, path).shown for path in empty]
-            for place in [_below(top, path) for path in found] or [top]:
-                run = self._loaded.get(place.path) or LoadedRun(place)
+            for source in [_below(top, path) for path in found] or [top]:
+                run = self._loaded.get(source.path) or LoadedRun(source)
                 try:
                     run.read()
                 except (OSError, ValueError) as error:
-                    if place is top and not waits and not isinstance(error, FileNotFoundError):
+                    if source is top and not waits and not isinstance(error, FileNotFoundError):
                         raise
-                    if isinstance(error, FileNotFoundError) and place.path.is_dir():
-                        vacant.append(place.shown)
+                    if isinstance(error, FileNotFoundError) and source.path.is_dir():
+                        vacant.append(source.shown)
                     problems.append((top, error))
-                    if not (run.log.length or (run.log.record and place.path.is_dir())):
+                    if not (run.log.length or (run.log.record and source.path.is_dir())):
                         continue
-                if run.has_unreadable_record:
+                if run.record_signature and not run.log.record:
                     record = run.folder.child(RECORD).shown
                     self.warn_once(f"{record} is damaged, or not Stoker's, and is left out.")
-                self._loaded[place.path] = run
-                runs.setdefault(_absolute(run.file or place), run)
+                self._loaded[source.path] = run
+                runs.setdefault(_absolute(run.file or source), run)
         if not runs and not waits:
             raise problems[0][1]
         self._warn_of(problems, vacant)
@@ -131,19 +123,19 @@ def _below(top: Opened, path: Path) -> Opened:
     return top if path == top.path else top.child(path.relative_to(top.path).as_posix())
 
 
-def _absolute(place: Opened) -> str:
-    return place.shown if place.remote else os.path.abspath(place.path)
+def _absolute(source: Opened) -> str:
+    return source.shown if source.remote else os.path.abspath(source.path)
 
 
 def _names(runs: list[LoadedRun]) -> list[str]:
     """The paths of the runs, without the folders at the start that they all share."""
     by_folder = len({_absolute(run.folder) for run in runs}) == len(runs)
-    places = [r.folder if by_folder and r.place.path.name[:3] == "log" else r.place for r in runs]
-    paths = [_absolute(place).replace(os.sep, "/").split("/") for place in places]
+    named = [r.folder if by_folder and r.source.path.name[:3] == "log" else r.source for r in runs]
+    paths = [_absolute(source).replace(os.sep, "/").split("/") for source in named]
     # Such a run keeps its name, and so its colour and the page's choices, as it moves on.
     trainers = [path[:-1] if TRAINER_CHECKPOINT.fullmatch(path[-1]) else path for path in paths]
     paths = trainers if len(set(map(tuple, trainers))) == len(runs) else paths
     shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (Lists.)
     if shared < 2 <= len(runs):  # They are far apart, as on a disk and at a URL.
-        return [place.shown for place in places]
+        return [source.shown for source in named]
     return ["/".join(path[shared:]) for path in paths]

@@ -54,32 +54,32 @@ def search(top: Path, known: Container[Path] = ()) -> tuple[list[Path], list[Pat
 class Fetcher:
     """Keeps the local copy of the runs at a URL up to date. It fetches only files that changed."""
 
-    def __init__(self, place: Opened, also: Callable[[str], bool]) -> None:
-        self._place, self._also = place, also
+    def __init__(self, source: Opened, also: Callable[[str], bool]) -> None:
+        self.source, self._also = source, also
         self._mirrors: dict[str, Mirror] = {}
         self._versions: dict[str, str] = {}
 
     def fetch(self) -> None:
-        place, named = self._place, None
-        if place.remote is None:
+        source, named = self.source, None
+        if source.remote is None:
             return
-        if place.is_file():
-            place, named = place.parent(), place.path.name
-        assert place.remote is not None
-        versions = {name: each.version for name, each in place.remote.list().items()}
+        if source.is_file():
+            source, named = source.parent(), source.path.name
+        assert source.remote is not None
+        versions = {name: each.version for name, each in source.remote.list().items()}
         changed = [PurePosixPath(name) for name, _ in versions.items() ^ self._versions.items()]
         touched = {str(folder) for name in changed for folder in name.parents}
 
         def pull(folder: str) -> None:
             if folder not in self._mirrors:
-                run = place if folder == "." else place.child(folder)
+                run = source if folder == "." else source.child(folder)
                 assert run.remote is not None
                 self._mirrors[folder] = Mirror(run.remote, run.path)
             self._mirrors[folder].pull(lambda n: may_be_log(n) or n == named or self._also(n))
 
         for_each(touched & ({"."} if named else set(_folders_with_logs(versions))), pull)
         if versions:
-            place.path.mkdir(parents=True, exist_ok=True)
+            source.path.mkdir(parents=True, exist_ok=True)
         self._versions = versions
 
 

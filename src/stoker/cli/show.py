@@ -10,12 +10,11 @@ from typing import Any
 
 from stoker.cli.runs import LoadedRun, Runs, check_keys
 from stoker.cli.tables import aligned, wrapped
-from stoker.log.formatting import POSITION_KEYS
+from stoker.log.formatting import POSITION_KEYS, duration_text, value_text
 from stoker.log.rows import encode
 from stoker.messages import describe, printable
 from stoker.plotting.columns import Columns, is_wanted, x_axis
-from stoker.plotting.goals import Goals, best, quantity, value_text
-from stoker.plotting.progress import duration_text, progress_text
+from stoker.plotting.goals import Goals, best, quantity
 from stoker.plotting.sweep import ranked, ranking_keys, table
 from stoker.reporting.keys import Keys
 from stoker.storage.checkpoints import FOLDER, Checkpoints
@@ -37,8 +36,8 @@ _STATUSES = {
 
 def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json: bool) -> str:
     try:
-        with Runs(paths) as source:
-            runs = source.read()
+        with Runs(paths) as loader:
+            runs = loader.read()
             check_keys(keys, goals, (key for run in runs for key in (*run.log.keys, *run.texts)))
             x = x_axis([run.log for run in runs], x)
             runs = [runs[index] for index in ranked([run.log for run in runs], keys, goals)]
@@ -47,11 +46,11 @@ def show(paths: Sequence[str], x: str | None, keys: Keys, goals: Goals, as_json:
                 return "[\n" + ",\n".join(objects) + "\n]"
             parts = _one(runs[0], x, keys, goals) if len(runs) == 1 else _several(runs, keys, goals)
     except FileNotFoundError:
-        with opened(paths[0]) as place:
-            if as_json or len(paths) > 1 or not place.child(FOLDER).as_checkpoints().stored():
+        with opened(paths[0]) as source:
+            if as_json or len(paths) > 1 or not source.child(FOLDER).as_checkpoints().stored():
                 raise
-            run = LoadedRun(place)
-            run.folder = place
+            run = LoadedRun(source)
+            run.folder = source
             parts = _one(run, "", keys, goals)
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
@@ -65,7 +64,7 @@ def _summary(run: LoadedRun, keys: Keys, goals: Goals) -> dict[str, Any]:
     last: dict[str, Any] = run.texts | {key: values[-1] for key, (_, values) in log.keys.items()}
     last |= log.position("iteration", log.length - 1)  # Whole numbers.
     return {
-        "path": run.place.shown,
+        "path": run.source.shown,
         "status": status_of(log.record),
         "config": log.record.get("config"),
         "best": bests,
@@ -97,10 +96,10 @@ def _several(runs: list[LoadedRun], keys: Keys, goals: Goals) -> list[list[str]]
 
 def _one(run: LoadedRun, x: str, keys: Keys, goals: Goals) -> list[list[str]]:
     log = run.log
-    heading = f"{run.place.shown}: no log"
+    heading = f"{run.source.shown}: no log"
     if run.file is not None:
         age = _age(run.file.path.stat().st_mtime)
-        heading = f"{run.file.shown}: {progress_text(log)}, written {age}"
+        heading = f"{run.file.shown}: {log.progress_text()}, written {age}"
     newest, saved = _checkpoints(run.folder)
     values = _values(run, x, keys, goals)
     return [
@@ -147,9 +146,7 @@ def _checkpoints(run: Opened) -> tuple[Manifest | None, list[list[str]]]:
     for each in stored[:_MAX_LISTED]:
         name, iteration = f"{FOLDER}/{each.name}", each.iteration
         try:
-            manifest, size = _checked_manifest(
-                store, each.name, 0 if run.remote else _MAX_BYTES_CHECKED
-            )
+            manifest, size = _checked_manifest(store, each.name, is_local=run.remote is None)
             age = _age(store.saved_at(each.name))
         except (Damaged, OSError, RuntimeError) as error:
             if each in store.stored():  # Or else a live run has just replaced it.
@@ -163,12 +160,12 @@ def _checkpoints(run: Opened) -> tuple[Manifest | None, list[list[str]]]:
     return newest, lines
 
 
-def _checked_manifest(store: Checkpoints, name: str, most_bytes: int) -> tuple[Manifest, int]:
-    """The manifest and total size. A large checkpoint is checked by its files' sizes alone."""
+def _checked_manifest(store: Checkpoints, name: str, is_local: bool) -> tuple[Manifest, int]:
+    """The manifest and total size. Of a large or remote checkpoint, only sizes are checked."""
     manifest = store.manifest(name)
     files = {f: e for f, e in manifest["files"].items() if part_of(manifest, f) != RUN_FILES}
     total, sizes = sum(entry["bytes"] for entry in files.values()), store.sizes(name, files)
-    if total > most_bytes:
+    if total > _MAX_BYTES_CHECKED or not is_local:
         files = {file: entry for file, entry in files.items() if sizes.get(file) != entry["bytes"]}
     for problem in store.damages(name, files).values():
         raise Damaged(problem)

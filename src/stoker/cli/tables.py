@@ -1,8 +1,8 @@
 """Lays out text in columns for a terminal."""
 
-import unicodedata
 from collections.abc import Sequence
 
+from stoker.log.formatting import display_width, shortened
 from stoker.messages import printable
 
 _GAP = "  "
@@ -10,11 +10,8 @@ _GAP = "  "
 
 def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
     cells = [list(map(printable, line)) for line in lines]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    return [
-        _GAP.join(c + " " * (w - _width(c)) for c, w in zip(line, widths, strict=True)).rstrip()
-        for line in cells
-    ]
+    widths = [max(map(display_width, column)) for column in zip(*cells, strict=True)]
+    return [_GAP.join(map(_padded, line, widths)).rstrip() for line in cells]
 
 
 def wrapped(columns: Sequence[Sequence[str]], needed: int, width: int) -> list[list[str]]:
@@ -23,11 +20,11 @@ def wrapped(columns: Sequence[Sequence[str]], needed: int, width: int) -> list[l
     Columns after the `needed` ones are left out if they would take another table.
     """
     rank, name, *others = columns
-    first = [list(rank), [_shortened(cell, width // 2) for cell in name]]
+    first = [list(rank), [shortened(cell, width // 2) for cell in name]]
     room = width - _total(first) - len(_GAP)
     tables = [first.copy()]
     for index, column in enumerate(others, 2):
-        cells = [_shortened(cell, room) for cell in column]
+        cells = [shortened(cell, room) for cell in column]
         if _total([*tables[-1], cells]) <= width:
             tables[-1].append(cells)
         elif index < needed:
@@ -36,17 +33,8 @@ def wrapped(columns: Sequence[Sequence[str]], needed: int, width: int) -> list[l
 
 
 def _total(columns: list[list[str]]) -> int:
-    return sum(max(map(_width, column)) + len(_GAP) for column in columns) - len(_GAP)
+    return sum(max(map(display_width, column)) + len(_GAP) for column in columns) - len(_GAP)
 
 
-def _shortened(text: str, width: int) -> str:
-    """Cut in the middle, since names and paths differ at both ends."""
-    shown = text = printable(text)
-    for kept in range((width - 1) // 2, 0, -1):
-        if _width(shown) > width:
-            shown = f"{text[:kept]}…{text[-kept:]}"
-    return shown
-
-
-def _width(text: str) -> int:
-    return len(text) + sum(unicodedata.east_asian_width(letter) in "FW" for letter in text)
+def _padded(cell: str, width: int) -> str:
+    return cell + " " * (width - display_width(cell))

@@ -67,11 +67,22 @@ class LogReport(Extension):
         self._sinks = SinkManager(to)
         self._file: LogFile | None = None
         self._window = Window()
-        self.log: list[Row]
-        self._before_end: dict[str, Any] | None
-        self._since: float | None  # When the clock was last started, while a run lasts.
-        self._record: RunRecord | None  # Of the run that made the rows. None if they were loaded.
         self._reset()
+
+    def _reset(self) -> None:
+        self.log: list[Row] = []
+        self._table = Table()
+        self._window.clear()
+        self._sinks.reset()
+        self._logged_until = 0
+        self._before_end: dict[str, Any] | None = None
+        self._since: float | None = None  # When the clock was last started, while a run lasts.
+        self._elapsed = 0.0
+        self._dropped: list[Row] = []  # Taken back, but still in the files.
+        self._record: RunRecord | None = None  # Of the run that made the rows, unless loaded.
+        self._renamed: set[str] = set()
+        self._is_open = self._has_checked_output = False
+        self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
 
     def attach(self, engine: Engine) -> None:
         if self._name is not None:
@@ -143,19 +154,6 @@ class LogReport(Extension):
         if self._since is not None:
             self._since = time.perf_counter()
         self._record, self._is_open = None, False
-
-    def _reset(self) -> None:
-        self.log, self._table = [], Table()
-        self._window.clear()
-        self._sinks.reset()
-        self._logged_until = 0
-        self._before_end = self._since = None
-        self._elapsed = 0.0
-        self._dropped: list[Row] = []  # Taken back, but still in the files.
-        self._record, self._is_open = None, False
-        self._renamed: set[str] = set()
-        self._has_checked_output = False
-        self._unconfirmed = [key for key in self._keys.patterns or () if key not in COUNTERS]
 
     def _snapshot(self) -> dict[str, Any]:
         """What `_restore` needs to take back the rows that are logged from now on."""

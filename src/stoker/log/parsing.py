@@ -37,7 +37,9 @@ def parse_log(file: Path) -> list[Row]:
         cause = "it is too large for this machine's memory."
     except UnicodeDecodeError as error:
         encoding = error.encoding.upper()
-        cause = f"it is not {encoding} text, from byte {error.start}. If it is a log, save it as UTF-8."
+        cause = (
+            f"it is not {encoding} text, from byte {error.start}. If it is a log, save it as UTF-8."
+        )
     except ValueError as error:
         cause = str(error)
     raise ValueError(f"{file} cannot be read as a log: {cause}")

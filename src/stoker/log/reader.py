@@ -1,5 +1,6 @@
 """Finds and reads a run's log: Stoker's own, or that of another training library."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -7,8 +8,9 @@ from pathlib import Path
 
 from stoker.log.csv_rows import find_delimiter
 from stoker.log.parsing import decoded, parse_log
-from stoker.log.rows import Row
+from stoker.log.rows import Row, encode, parse_non_finite
 from stoker.messages import describe, suggestion
+from stoker.storage import disk
 from stoker.storage.checkpoints import FOLDER
 from stoker.storage.folder import RECORD
 from stoker.storage.manifest import Damaged
@@ -76,6 +78,60 @@ def _with_saved_rows(rows: list[Row], log: Opened) -> list[Row]:
     segments = (store.locate(name, file).read_bytes() for file in saved["files"])
     content = b"".join([*segments, saved["tail"].encode()])
     return from_lines(content) if content.startswith(to_lines(rows)) else rows
+
+
+class LogFollower:
+    """Follows a log that grows, and reads only what it has gained.
+
+    It remembers the last row and where it ends. If that is still there, the log has only grown.
+    A log that another program has laid out in its own way is read whole whenever it changes.
+    """
+
+    def __init__(self) -> None:
+        self._signature: disk.Signature | None = None
+        self._last, self._end = b"", 0
+
+    def read(self, log: Opened) -> tuple[list[Row], bool]:
+        """The rows since the last call, and whether they replace all earlier ones."""
+        signature = disk.signature(os.stat(log.path))
+        if signature == self._signature:
+            return [], False
+        rows = self._new_rows(log.path) if self._last else None
+        is_whole = rows is None
+        if rows is None:
+            self._signature, self._last = signature, b""  # So a damaged log is not tried again.
+            rows = rows_of(log)
+        if rows:
+            self._find(log.path, rows[-1], signature[0] if is_whole else self._end)
+        self._signature = signature
+        return rows, is_whole
+
+    def _new_rows(self, file: Path) -> list[Row] | None:
+        """None if the earlier rows have changed, as after a resume."""
+        content = _bytes_from(file, self._end - len(self._last))
+        if not content.startswith(self._last):
+            return None
+        content = content[len(self._last) :].lstrip()
+        if not content.startswith((b",", b"]")):  # JSON Lines, of which the last may be torn.
+            content = b"".join(b"," + line for line in content.split(b"\n")[:-1]) + b"]"
+        with suppress(ValueError, RecursionError):
+            rows = parse_non_finite(json.loads(b"[0" + content)[1:])
+            return rows if all(isinstance(row, dict) for row in rows) else None
+        return None
+
+    def _find(self, file: Path, row: Row, near: int) -> None:
+        self._last = b""
+        with suppress(TypeError, ValueError):  # A YAML log may hold what JSON cannot.
+            text = encode(row)
+            start = max(near - len(text) - 16, 0)
+            if (offset := _bytes_from(file, start).rfind(text)) >= 0:
+                self._last, self._end = text, start + offset + len(text)
+
+
+def _bytes_from(file: Path, start: int) -> bytes:
+    with open(file, "rb", buffering=0) as stream:
+        stream.seek(start)
+        return stream.readall()
 
 
 def find_log(source: Opened) -> Opened:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
+from stoker.messages import warn
 from stoker.storage.folder import RunFolder
 from stoker.storage.record import RunRecord, RunStatus
 
@@ -80,3 +82,22 @@ class Sink:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. Called before `open`."""
+
+
+class SinkWarnings:
+    """The warnings about one sink in one run. Only the first on each topic is given."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.topics = name, set[object]()
+
+    def give(self, topic: object, problem: str) -> None:
+        if topic not in self.topics:
+            self.topics.add(topic)
+            warn(f"the sink {self._name} {problem}")
+
+
+def require_package(sink: Sink, package: str) -> None:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:  # A folder of runs of that name is no package.
+        problem = f"the {type(sink).__name__} sink needs the package {package}"
+        raise ModuleNotFoundError(f"{problem}: pip install {package}", name=package)

@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.engine import Engine, Extension
 from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
+from stoker.log.sink import Run, Sink, SinkWarnings
 from stoker.media import Media, kind_of
 from stoker.messages import describe, name_of, suggestion, warn
 from stoker.reporting.keys import Keys
@@ -36,8 +36,7 @@ class _GuardedSink:
         self.lightweight = self._declared("lightweight")
         self.media_types = self._declared("media_types")
         self.keys = Keys(self.sink.key_patterns)
-        self.seconds = 0.0
-        self.warned: set[object] = set()
+        self.seconds, self.warnings = 0.0, SinkWarnings(self.name)
 
     def _declared(self, name: str) -> Any:
         """The sink's attribute, or the default if a subclass has since overridden `__call__`."""
@@ -49,8 +48,15 @@ class _GuardedSink:
         types = self.media_types
         return types is None or (isinstance(value, types) and key in self.keys)
 
-    def copy_state(self) -> dict[str, Any]:
-        return deepcopy(self.sink.state_dict())
+    def check_shows(self, media: dict[str, Media]) -> None:
+        for key in self.keys.patterns or ():
+            if key != "*" and key in media and not self.shows(key, media[key]):
+                problem = f"was asked for {key!r}, but shows no {kind_of(media[key])}."
+                fix = "Send that key to sinks.HTML(), which shows all media."
+                self.warnings.give(key, f"{problem} {fix}")
+
+    def copy_state(self) -> Any:
+        return self.attempt(lambda: deepcopy(self.sink.state_dict()))
 
     def attempt(self, action: Callable[..., object], *args: object) -> Any:
         token = sharing.set(None)  # Only one rank calls its sinks, so their windows are its own.
@@ -64,12 +70,7 @@ class _GuardedSink:
     def warn_of(self, error: Exception) -> None:
         problem = f"failed with {type(error).__name__}: {error}"
         stop = "" if problem.endswith((".", "?", "!")) else "."
-        self.warn_once(type(error), f"{problem}{stop} The run and its log go on.")
-
-    def warn_once(self, topic: object, problem: str) -> None:
-        if topic not in self.warned:
-            self.warned.add(topic)
-            warn(f"the sink {self.name} {problem}")
+        self.warnings.give(type(error), f"{problem}{stop} The run and its log go on.")
 
 
 class SinkManager:
@@ -110,7 +111,7 @@ class SinkManager:
         owed, self._owed = self._owed, {}
         for each in self._sinks:
             label = f"{each.name} {sum(other.name == each.name for other in self._open)}"
-            each.seconds, each.warned = 0.0, set()
+            each.seconds, each.warnings = 0.0, SinkWarnings(each.name)
             self._open.append(each)
             each.attempt(each.sink.open, run, rows if each.lightweight else list(map(dict, rows)))
             for row in rows[-owed[label] :] if owed.get(label) else ():
@@ -131,8 +132,10 @@ class SinkManager:
         if not self._open:
             return
         if media or not row.keys() <= self._seen.keys():
-            self._note_keys(row, media)
+            self._seen.update(dict.fromkeys([*row, *media]))
         for each in self._open:
+            if media:
+                each.check_shows(media)
             if not each.lightweight or (media and any(map(each.shows, media, media.values()))):
                 self._send_timed(each, row | media)
                 continue
@@ -162,7 +165,7 @@ class SinkManager:
             for pattern in each.keys.unmatched(self._seen):
                 problem = f"was asked for {pattern!r}, which no row has."
                 known = f"They have {list(self._seen)}.{suggestion(pattern, self._seen)}"
-                each.warn_once(pattern, f"{problem} {known}")
+                each.warnings.give(pattern, f"{problem} {known}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"files": list(self._written), "keys": list(self._seen), "owed": dict(self._owed)}
@@ -177,7 +180,7 @@ class SinkManager:
         """The sinks' own states by `state_key`. Until they are opened, those that were loaded."""
         if self._loaded_states is not None:
             return self._loaded_states
-        states = {each: each.attempt(each.copy_state) for each in self._sinks}
+        states = {each: each.copy_state() for each in self._sinks}
         return {key: [states[each] for each in group] for key, group in self._stateful.items()}
 
     def load_sink_states(self, states: dict[str, list[Any]]) -> None:
@@ -195,24 +198,13 @@ class SinkManager:
                 if state is not None:
                     each.attempt(each.sink.load_state_dict, deepcopy(state))
 
-    def _note_keys(self, row: Row, media: dict[str, Media]) -> None:
-        self._seen.update(dict.fromkeys([*row, *media]))
-        for each in self._open:
-            for key in each.keys.patterns or ():
-                if key != "*" and key in media and not each.shows(key, media[key]):
-                    each.warn_once(
-                        key,
-                        f"was asked for {key!r}, but shows no {kind_of(media[key])}. Send that key "
-                        "to sinks.HTML(), which shows all media.",
-                    )
-
     def _send_timed(self, each: _GuardedSink, row: Row) -> None:
         began = time.perf_counter()
         each.attempt(each.call, row)
         now = time.perf_counter()
         each.seconds += now - began
         if each.seconds > max(_SLOW_SECONDS, _SLOW_SHARE * (total := now - self._opened_at)):
-            each.warn_once(
+            each.warnings.give(
                 "slow",
                 f"is slow: it has taken {each.seconds:.1f} s of the run's {total:.1f} s, and the "
                 "loop waits for it. Give LogReport a longer trigger, or report media less often.",

@@ -6,7 +6,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stoker.log.rows import COUNTERS, Row
+from stoker.log.formatting import POSITION_KEYS, coordinate_text, duration_text
+from stoker.log.rows import COUNTERS, NUMBER_TYPES, Row, as_float
 from stoker.messages import suggestion
 from stoker.reporting.keys import Keys
 from stoker.storage.record import latest_in
@@ -14,16 +15,14 @@ from stoker.storage.record import latest_in
 ROW = "row"
 """The x axis of a log that has no counter."""
 
-NUMBER_TYPES = (float, int)
-
 
 class Columns:
     """Grows by rows, so that each row is converted once, however often the log is drawn."""
 
-    def __init__(self, name: str = "") -> None:
-        self.name, self.length = name, 0
+    def __init__(self, record: dict[str, Any] | None = None) -> None:
+        self.name, self.length = "", 0
         self.keys: dict[str, tuple[array[int], array[float]]] = {}  # Row numbers, and values.
-        self.record: dict[str, Any] = {}
+        self.record = record or {}
         """The run's `run.json`, if it has one."""
         self._rows_per_epoch = 0  # So many rows at the start are one to an epoch.
 
@@ -80,6 +79,15 @@ class Columns:
         found = {"epoch": epoch, "iteration": iteration}
         return {name: int(n) if n % 1 == 0 else n for name, n in found.items() if math.isfinite(n)}
 
+    def progress_text(self) -> str:
+        """As in "epoch 3, iteration 135, 3 rows, 12.5 s elapsed"."""
+        last = {key: each[-1] for key, (_, each) in self.keys.items() if math.isfinite(each[-1])}
+        parts = [f"{key} {coordinate_text(last[key])}" for key in POSITION_KEYS if key in last]
+        parts.append(f"{self.length:,} row{'' if self.length == 1 else 's'}")
+        if "elapsed_time" in last:
+            parts.append(f"{duration_text(last['elapsed_time'])} elapsed")
+        return ", ".join(parts)
+
     def has_a_row_per_epoch(self) -> bool:
         """Each row is looked at once."""
         while self._rows_per_epoch < self.length:
@@ -113,10 +121,3 @@ def x_axis(logs: Sequence[Columns], x: str | None) -> str:
 def is_wanted(key: str, keys: Keys) -> bool:
     """A counter is shown as a value only if it is asked for by name."""
     return key in ((keys.patterns or ()) if key in COUNTERS else keys)
-
-
-def as_float(number: float) -> float:
-    try:
-        return float(number)
-    except OverflowError:
-        return math.inf if number > 0 else -math.inf

@@ -1,8 +1,7 @@
 """Groups the numbers of logs into curves and panels, and shortens long curves."""
 
-import collections
-import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,8 @@ Numbers = NDArray[np.float64]
 
 # By how many times a sound curve's size another may be worse, or differ if no way is worse.
 _DIVERGED, _FAR_OFF = 4, 1000
+_TOTAL_PAGE_POINTS, _MAX_PAGE_POINTS, _MIN_PAGE_POINTS = 200_000, 5000, 50
+_DIGITS = 5
 
 
 class Curve(NamedTuple):
@@ -41,9 +42,10 @@ def panels(logs: Sequence[Columns], x: str, keys: Keys, solid: str = "") -> dict
     known = dict.fromkeys(key for log in logs for key in log.keys)
     wanted = dict.fromkeys(key for key in known if key != x and is_wanted(key, keys))
     in_order = sorted(wanted, key=lambda key: _split(usual_name(key)) != _split(usual_name(solid)))
-    counts = collections.defaultdict[str, Iterator[int]](itertools.count)
+    counts = Counter[str]()
     for same in synonyms(logs, in_order):
-        dashes |= dict.fromkeys(same, next(counts[quantity(same[0])]))
+        dashes |= dict.fromkeys(same, counts[quantity(same[0])])
+        counts[quantity(same[0])] += 1
     for run, log in enumerate(logs):
         for key, at, y in _points(log, x, [key for key in log.keys if key in wanted]):
             if len(logs) == 1:
@@ -104,6 +106,47 @@ def downsample(y: Numbers, limit: int) -> NDArray[np.intp]:
     gaps = starts + in_buckets(is_gap, False).argmax(1)
     ends = np.array([0, len(y) - 1])
     return np.unique(np.concatenate([ends, starts + lowest, starts + highest, gaps[is_gap[gaps]]]))
+
+
+def points_per_curve(lengths: list[int]) -> int:
+    """How many points a page keeps of a curve. Long ones get the share that short ones leave."""
+    left = _TOTAL_PAGE_POINTS
+    for index, length in enumerate(sorted(lengths)):
+        if length > (share := left // (len(lengths) - index)):
+            return max(min(share, _MAX_PAGE_POINTS), _MIN_PAGE_POINTS)
+        left -= length
+    return _MAX_PAGE_POINTS
+
+
+def page_points(curve: Curve, limit: int) -> dict[str, Any]:
+    """A long curve becomes a band, in which no spike is lost.
+
+    If each point stands for several `rows`, `y` is their mean, between `low` and `high`.
+    """
+    order = np.argsort(curve.x, kind="stable")
+    x, y = curve.x[order], curve.y[order]
+    rows = math.ceil(len(y) / limit)
+    shared = {"rows": rows, "spacing": min(float(x[-1]) - float(x[0]), 1e300) / max(len(x) - 1, 1)}
+    if rows == 1:
+        return shared | {"x": json_numbers(x), "y": json_numbers(y)}
+    starts, is_finite = np.arange(0, len(y), rows), np.isfinite(y)
+    middles = (starts + np.append(starts[1:], len(y))) // 2
+    middles[[0, -1]] = 0, -1  # So that the curve keeps its extent.
+    with np.errstate(all="ignore"):
+        counts = np.add.reduceat(is_finite.astype(int), starts)
+        band = {"y": np.add.reduceat(np.where(is_finite, y / rows, 0), starts) / (counts / rows)}
+        y = np.where(is_finite, y, math.nan)
+        band |= {"low": np.fmin.reduceat(y, starts), "high": np.fmax.reduceat(y, starts)}
+        span = np.fmax.reduce(y) - np.fmin.reduce(y)
+        band = {name: _rounded(values, span) for name, values in band.items()}
+    return shared | {name: json_numbers(v) for name, v in {"x": x[middles], **band}.items()}
+
+
+def _rounded(values: Numbers, span: float) -> Numbers:
+    """Shorter as text. It keeps the digits of each value, or of the span if that is smaller."""
+    scale = 10 ** (_DIGITS - np.floor(np.log10(np.minimum(abs(values), span))))
+    rounded = np.round(values * scale) / scale
+    return np.where(np.isfinite(rounded), rounded, values)
 
 
 def _split(key: str) -> str:

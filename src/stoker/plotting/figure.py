@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import math
-import os
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stoker.log.formatting import shortened
 from stoker.messages import printable
 from stoker.plotting.curves import Curve, downsample, limits
 from stoker.plotting.goals import Goals
@@ -29,7 +29,7 @@ _LARGEST = 1e300  # Beyond it, the arithmetic of the ticks overflows.
 _DASHES = ("-", "--", ":", "-.")
 
 
-def format_of(name: str | os.PathLike[str]) -> str:
+def format_of(name: str) -> str:
     return PurePath(name).suffix[1:].lower()
 
 
@@ -57,6 +57,9 @@ def render_figure(
     def escaped(text: str) -> str:
         return "\n".join(map(printable, text.split("\n"))).translate(escapes)
 
+    def label_of(key: str) -> str:
+        return shortened(printable(key).translate(escapes), _LONGEST_LABEL)
+
     # Keys are the user's text: a $ in one starts no formula.
     settings = {"text.parse_math": False, "text.usetex": False, "font.family": families}
     with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -66,14 +69,12 @@ def render_figure(
         figure = Figure(figsize=(max(4.4 * columns, 6), 3.4 * lines + 0.3), layout="constrained")
         for index, (name, curves) in enumerate(drawn.items()):
             axes = figure.add_subplot(lines, columns, index + 1)
-            _draw(axes, curves, lambda label: _shortened(escaped(printable(label))))
+            _draw(axes, curves, label_of)
             if ends := limits(curves, (goals or Goals()).of(curves[0].key)):
                 margin = (ends[1] - ends[0]) / 20 or abs(ends[0]) / 20 or 1
                 axes.set_ylim(max(ends[0] - margin, -_LARGEST), min(ends[1] + margin, _LARGEST))
             axes.set_xlabel(escaped(xlabel))
-            axes.set_ylabel(
-                _shortened(escaped(printable(name))) if ylabel is None else escaped(ylabel)
-            )
+            axes.set_ylabel(label_of(name) if ylabel is None else escaped(ylabel))
         if title:
             figure.suptitle(escaped(title))
         file = io.BytesIO()
@@ -89,9 +90,8 @@ def _fonts_for(characters: frozenset[str], families: tuple[str, ...]) -> tuple[l
     def lacking(family: str, wanted: set[str]) -> set[str]:
         with contextlib.suppress(OSError, RuntimeError, ValueError):  # Removed, or unreadable.
             properties = font_manager.FontProperties(family=[family])
-            font = font_manager.get_font(
-                font_manager.findfont(properties, rebuild_if_missing=False)
-            )
+            path = font_manager.findfont(properties, rebuild_if_missing=False)
+            font = font_manager.get_font(path)
             return {character for character in wanted if not font.get_char_index(ord(character))}
         return wanted
 
@@ -110,13 +110,11 @@ def _fonts_for(characters: frozenset[str], families: tuple[str, ...]) -> tuple[l
     return chosen, missing
 
 
-def _shortened(label: str) -> str:
-    half = _LONGEST_LABEL // 2 - 1
-    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
-
-
-def _scientific(tick: float) -> str:
-    return np.format_float_scientific(tick, 7, trim="-", exp_digits=1) if tick else "0"
+def _tick_text(tick: float, position: object) -> str:
+    """In full, since matplotlib would write a common factor where the legend is."""
+    if not tick or 1e-4 <= abs(tick) < 1e6:
+        return f"{tick + 0:.9g}"
+    return np.format_float_scientific(tick, 7, trim="-", exp_digits=1)
 
 
 def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> None:
@@ -160,9 +158,6 @@ def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> 
         axes.xaxis.set_major_locator(
             MaxNLocator("auto" if is_short else 5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
         )
-    # Ticks in full, since matplotlib would write a common factor where the legend is.
-    axes.yaxis.set_major_formatter(
-        lambda y, _: f"{y:.9g}" if 1e-4 <= abs(y) < 1e6 else _scientific(y)
-    )
+    axes.yaxis.set_major_formatter(_tick_text)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

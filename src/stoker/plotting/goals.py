@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from stoker.messages import describe, number_text
+from stoker.log.formatting import coordinate_text, value_text
+from stoker.messages import describe
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys, KeysLike, matches
 
@@ -121,18 +122,6 @@ def synonyms(
             same = groups[key, "apart"] = []
         same.append(key)
     return list(groups.values())
-
-
-def value_text(value: float) -> str:
-    """
-    >>> [value_text(value) for value in (0.25, 1200.0, 1234567.89)]
-    ['0.2500', '1200', '1234567.89']
-    """
-    return f"{value:.2f}".removesuffix(".00") if 1e3 <= abs(value) < 1e12 else number_text(value)
-
-
-def coordinate_text(at: float) -> str:
-    return str(int(at)) if float(at).is_integer() and abs(at) < 1e15 else number_text(at)
 
 
 def _at_text(log: Columns, key: str, row: int, x: str) -> str:

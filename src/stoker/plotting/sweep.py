@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stoker.plotting.columns import Columns, as_float, is_wanted, x_axis
-from stoker.plotting.goals import Goals, best, coordinate_text, synonyms, usual_name, value_text
+from stoker.log.formatting import coordinate_text, flattened, value_text
+from stoker.log.rows import as_float
+from stoker.plotting.columns import Columns, is_wanted, x_axis
+from stoker.plotting.goals import Goals, best, synonyms, usual_name
 from stoker.reporting.keys import Keys
 
 _MAX_KEYS = 4
@@ -53,22 +55,14 @@ def table(logs: Sequence[Columns], keys: Keys, goals: Goals) -> list[Column]:
         columns.append(Column(f"{goal} {name}", goal, [_value(f and f.value) for _, _, f in found]))
         if len(columns) > 1:
             continue
-        places = [log.position(key, f.row) if f else {} for log, key, f in found]
+        positions = [log.position(key, f.row) if f else {} for log, key, f in found]
         counters = ["epoch"] if x_axis(logs, None) == "epoch" else ["epoch", "iteration"]
-        for at in (at for at in counters if any(at in place for place in places)):
-            cells = [Cell(coordinate_text(p[at]), p[at]) if at in p else Cell() for p in places]
+        for at in (at for at in counters if any(at in p for p in positions)):
+            cells = [Cell(coordinate_text(p[at]), p[at]) if at in p else Cell() for p in positions]
             columns.append(Column(at if len(columns) > 1 else f"at {at}", "at", cells))
         last = [_value(log.keys[key][1][-1] if key in log.keys else None) for log, key, _ in found]
         columns += [*_differing_settings(logs), Column(f"last {name}", "last", last)]
     return columns or list(_differing_settings(logs))
-
-
-def flattened(value: Any, name: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys."""
-    if not isinstance(value, Mapping) or not value:
-        return {name: value} if name else {}
-    inner = (flattened(item, f"{name}.{key}" if name else key) for key, item in value.items())
-    return {key: item for each in inner for key, item in each.items()}
 
 
 def setting_text(value: Any) -> str:
@@ -105,9 +99,8 @@ def _differing_settings(logs: Sequence[Columns]) -> Iterator[Column]:
         given = [(c.get(key, ...), outs) for c, outs in zip(configs, folders, strict=True) if c]
         differs = any(value != given[0][0] for value, _ in given)
         if differs and not all(value in outs for value, outs in given):
-            yield Column(
-                key, "setting", [_setting(c[key]) if key in c else Cell() for c in configs]
-            )
+            cells = [_setting(config[key]) if key in config else Cell() for config in configs]
+            yield Column(key, "setting", cells)
 
 
 def _setting(value: Any) -> Cell:

@@ -2,10 +2,10 @@
 
 import csv
 import io
-import itertools
 import json
 import os
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from stoker.arguments import file_name
@@ -32,19 +32,14 @@ class CSV(FileSink):
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
         if not first:
-            self._columns: list[str] = []
-            self._seen: set[str] = set()
-        keys = dict.fromkeys(itertools.chain.from_iterable(self._rows[first:]))
-        new = [key for key in keys if key not in self._seen]
-        self._seen.update(new)
-        added = shown_keys(new, self._keys)
-        self._columns += added
-        if first and not added and self._path.exists():
+            self._columns: dict[str, None] = {}
+        width, keys = len(self._columns), dict.fromkeys(chain.from_iterable(self._rows[first:]))
+        self._columns |= dict.fromkeys(shown_keys(keys, self._keys))
+        if first and len(self._columns) == width and self._path.exists():
             with open(self._path, "ab") as file:
                 file.write(self._lines(first))
         else:
-            with self._folder.write(self.output_name, sync=False) as table:
-                table.writelines([_encoded([map(_cell, self._columns)]), self._lines(0)])
+            self._replace(self.output_name, _encoded([map(_cell, self._columns)]) + self._lines(0))
 
     def _lines(self, first: int) -> bytes:
         return _encoded(

@@ -3,17 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
 from stoker.arguments import file_name
-from stoker.log.formatting import POSITION_KEYS, utf8
+from stoker.log.formatting import utf8
 from stoker.log.media_log import DATA_INDEX, MediaLog
+from stoker.log.rows import NUMBER_TYPES
 from stoker.media import Image, Text, Vector, kind_of
 from stoker.messages import printable
-from stoker.plotting.columns import NUMBER_TYPES, is_wanted
+from stoker.plotting.columns import is_wanted
 from stoker.reporting.keys import KeysLike
-from stoker.sinks import npy_file
 from stoker.sinks.file_names import FileStems
 from stoker.sinks.file_sink import FileSink
 
@@ -54,7 +59,7 @@ class DataFiles(FileSink):
     def _truncate(self, count: int) -> int:
         self._stems = FileStems()
         self._files: dict[tuple[str, str], str] = {}  # By kind and key.
-        self._tables: dict[str, Path | None] = {}  # By key. None for a key that is left out.
+        self._tables: dict[str, str] = {}  # Each key's path, or "" if it is left out.
         kept: dict[str, dict[str, Any]] = {}  # The last entry of each file, with totals.
         self._copies: set[str] = set()
         dropped = set()
@@ -77,13 +82,17 @@ class DataFiles(FileSink):
     def _restore(self, name: str, entry: dict[str, Any]) -> None:
         self._files[entry["kind"], entry["key"]] = name
         self._stems.reserve(name.rpartition(".")[0])
-        self._folder.keep(self._path_of(name))
+        self._folder.keep(path := self._path_of(name))
         if entry["kind"] == "number":
-            self._path_of(name).unlink(missing_ok=True)  # It is written again from the rows.
+            path.unlink(missing_ok=True)  # It is written again from the rows.
         elif entry["kind"] == "Vector":
-            npy_file.truncate(self._folder, self._path_of(name), entry["count"], entry["length"])
+            lines = np.empty((0, 0))
+            # Lost lines become NaN, so that the nth line is still the nth entry of the index.
+            with suppress(FileNotFoundError, EOFError, ValueError):  # Deleted, or torn.
+                lines = np.load(path)
+            self._save(path, _resized(lines, entry["count"], entry["length"]))
         elif (copy := self._path_of(entry["copy"])).exists():
-            self._write(name, copy.read_bytes())
+            self._replace(path, copy.read_bytes())
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -94,31 +103,29 @@ class DataFiles(FileSink):
             for key, value in row.items():
                 if isinstance(value, NUMBER_TYPES):
                     if key not in tables:
-                        self._begin_table(key, number)
-                    if tables[key] is not None:
-                        lines[key].append(f"{position}{+value}\n")
-        for key, table in tables.items():
-            if table is not None and key in lines:
-                with open(table, "ab") as file:
-                    file.write("".join(lines[key]).encode())
+                        is_shown = is_wanted(key, self._keys)
+                        tables[key] = self._begin_table(key, number) if is_shown else ""
+                    if table := tables[key]:
+                        lines[table].append(f"{position}{+value}\n")
+        for table, added in lines.items():
+            with open(table, "ab") as file:
+                file.write("".join(added).encode())
         for key, (kind, content) in media.items():
             self._add_media(kind, key, content)
 
-    def _begin_table(self, key: str, number: int) -> None:
-        self._tables[key] = None
-        if is_wanted(key, self._keys):
-            is_listed = ("number", key) in self._files
+    def _begin_table(self, key: str, number: int) -> str:
+        if ("number", key) not in self._files:
             name = self._file_of("number", key)
-            if not is_listed:
-                self._index.add(number, self._rows[number], key=key, kind="number", file=name)
-            self._write(name, utf8(f"# {' '.join(POSITION_KEYS)} {printable(key)}\n"))
-            self._tables[key] = self._path_of(name)
+            self._index.add(number, self._rows[number], key=key, kind="number", file=name)
+        path = self._path_of(self._files["number", key])
+        self._replace(path, utf8(f"# epoch iteration {printable(key)}\n"))
+        return str(path)
 
     def _add_media(self, kind: str, key: str, content: Any) -> None:
         number, row, name = len(self._rows) - 1, self._rows[-1], self._file_of(kind, key)
         if kind == "Vector":
             self._index.add(number, row, key=key, kind=kind, file=name, length=len(content))
-            npy_file.append(self._folder, self._path_of(name), content)
+            self._add_vector(self._path_of(name), content)
             return
         stem, suffix = os.path.splitext(name)
         iteration = row["iteration"] if isinstance(row.get("iteration"), int) else number
@@ -128,9 +135,33 @@ class DataFiles(FileSink):
         self._copies.add(copy)
         self._index.add(number, row, key=key, kind=kind, file=name, copy=copy)
         self._path_of(copy).parent.mkdir(parents=True, exist_ok=True)
-        # Not through RunFolder.write, which would add each name to every checkpoint.
+        # Not through `_replace`, which would add each name to every checkpoint.
         self._path_of(copy).write_bytes(content)
-        self._write(name, content)
+        self._replace(self._path_of(name), content)
+
+    def _add_vector(self, path: Path, vector: NDArray[Any]) -> None:
+        """In place, unless it is the longest so far."""
+        lines = np.empty((0, 0))
+        if path.exists():
+            with open(path, "r+b") as file:
+                npy.read_magic(file)
+                (count, width), _, _ = npy.read_array_header_1_0(file)
+                if len(vector) <= width:
+                    # The numbers before the header, so that a reader always finds a whole array.
+                    file.seek(file.tell() + 8 * count * width)
+                    file.write(_resized(vector[None], 1, width).tobytes())
+                    # NumPy pads the header, so its length stays the same as the first axis grows.
+                    file.seek(0)
+                    header = {"descr": "<f8", "fortran_order": False, "shape": (count + 1, width)}
+                    npy.write_array_header_1_0(file, header)
+                    return
+            lines = np.load(path)
+        lines = _resized(lines, len(lines) + 1, len(vector))
+        lines[-1] = vector
+        self._save(path, lines)
+
+    def _save(self, path: Path, lines: NDArray[Any]) -> None:
+        self._folder.write_with(path, lambda file: np.save(file, lines), sync=False)
 
     def _is_taken(self, name: str, content: bytes) -> bool:
         """The same file is one that a killed run had taken back, but not yet from its bucket."""
@@ -149,6 +180,9 @@ class DataFiles(FileSink):
     def _path_of(self, name: str) -> Path:
         return self._folder.path(f"{self.output_name}/{name}")
 
-    def _write(self, name: str, content: bytes) -> None:
-        with self._folder.write(self._path_of(name), sync=False) as file:
-            file.write(content)
+
+def _resized(lines: NDArray[Any], count: int, width: int) -> NDArray[Any]:
+    """As float64, cut or filled with NaN."""
+    resized, kept = np.full((count, width), np.nan, "<f8"), lines[:count, :width]
+    resized[: len(kept), : kept.shape[1]] = kept
+    return resized

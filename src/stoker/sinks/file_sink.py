@@ -1,6 +1,7 @@
 """The base classes of the sinks that keep files in step with the log."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
@@ -96,6 +97,9 @@ class FileSink(Sink):
         """Write the rows from index `first` on. The encoded `media` belong to the last one."""
         raise NotImplementedError
 
+    def _replace(self, name: str | Path, content: bytes) -> None:
+        self._folder.write_with(name, lambda file: file.write(content), sync=False)
+
     def _write_pending(self, media: dict[str, Any]) -> None:
         if not self._was_opened or self._written == len(self._rows):
             return
@@ -158,8 +162,7 @@ class ChartSink(FileSink):
         if self._is_stale:
             self._is_stale = False
             if (content := retry(self._render, self._path)) is not None:
-                with self._folder.write(self.output_name, sync=False) as file:
-                    file.write(content)
+                self._replace(self.output_name, content)
 
     def _render(self) -> bytes | None:
         """The file's contents, or None if there is nothing to draw."""

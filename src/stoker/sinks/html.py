@@ -1,8 +1,8 @@
 """Keeps an interactive page of the run."""
 
-import itertools
 import os
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 from stoker.arguments import check_texts, file_name
@@ -95,7 +95,7 @@ class HTML(ChartSink):
             status = "suspended" if record else "unknown"
         # Only rows make it draw, so the run is silent once the next is long overdue.
         times = self._columns.keys.get("elapsed_time", ((), ()))[1]
-        waits = (b - a for a, b in itertools.pairwise([0, *times[-1000:]][-1000:]))
+        waits = (b - a for a, b in pairwise([0, *times[-1000:]][-1000:]))
         longest = max((wait for wait in waits if 0 < wait < 1e8), default=0)
         alive_at = (datetime.now(UTC) + timedelta(seconds=2 * longest)).isoformat()
         own = {"config": self._run.config, "status": status, "alive_at": alive_at, "starts": []}

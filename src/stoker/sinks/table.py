@@ -3,9 +3,8 @@
 import sys
 
 from tqdm import tqdm
-from tqdm.utils import disp_len
 
-from stoker.log.formatting import POSITION_KEYS, cell_text, shown_keys
+from stoker.log.formatting import POSITION_KEYS, cell_text, display_width, shown_keys
 from stoker.log.rows import Row
 from stoker.log.sink import Run, Sink
 from stoker.media import Media
@@ -37,7 +36,7 @@ class Table(Sink):
         shown = (key for key in shown_keys(row, self._keys) if not isinstance(row[key], Media))
         cells = {key: cell_text(key, row[key]) for key in shown}
         lines = []
-        if any(disp_len(cell) > self._widths.get(key, -1) for key, cell in cells.items()):
+        if any(display_width(cell) > self._widths.get(key, -1) for key, cell in cells.items()):
             self._widen(cells)
             lines.append(self._line({key: printable(key) for key in self._widths}))
         lines.append(self._line(cells))
@@ -50,8 +49,8 @@ class Table(Sink):
 
     def _widen(self, cells: dict[str, str]) -> None:
         for key, cell in cells.items():
-            least = max(disp_len(printable(key)), 0 if key in POSITION_KEYS else _NUMBER_WIDTH)
-            self._widths[key] = max(self._widths.get(key, least), disp_len(cell))
+            least = max(display_width(printable(key)), 0 if key in POSITION_KEYS else _NUMBER_WIDTH)
+            self._widths[key] = max(self._widths.get(key, least), display_width(cell))
         self._widths = {key: self._widths[key] for key in sorted(self._widths, key=self._order)}
 
     def _order(self, key: str) -> int:
@@ -63,4 +62,4 @@ class Table(Sink):
 
     def _line(self, cells: dict[str, str]) -> str:
         texts = ((cells.get(key, ""), width) for key, width in self._widths.items())
-        return "  ".join(" " * (width - disp_len(text)) + text for text, width in texts).rstrip()
+        return "  ".join(" " * (n - display_width(text)) + text for text, n in texts).rstrip()

@@ -1,6 +1,5 @@
 """Writes the log as TensorBoard's event files."""
 
-import math
 import os
 import re
 import struct
@@ -15,9 +14,10 @@ import numpy as np
 
 from stoker.arguments import file_name
 from stoker.log.formatting import utf8
-from stoker.log.rows import Row
+from stoker.log.rows import NUMBER_TYPES, as_float, seconds_of, step_of
+from stoker.log.sink import require_package
 from stoker.media import Histogram, Image, Text
-from stoker.plotting.columns import NUMBER_TYPES, as_float, is_wanted
+from stoker.plotting.columns import is_wanted
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.file_sink import FileSink
 from stoker.storage import disk
@@ -41,13 +41,9 @@ class TensorBoard(FileSink):
         self, folder: str | os.PathLike[str] = "tensorboard", *, keys: KeysLike = None
     ) -> None:
         super().__init__(file_name(self, "folder", folder), keys)
-        try:
-            from tensorboard.compat.proto.event_pb2 import Event
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                "the TensorBoard sink needs the package tensorboard: pip install tensorboard",
-                name=error.name,
-            ) from error
+        require_package(self, "tensorboard")
+        from tensorboard.compat.proto.event_pb2 import Event
+
         self._event = Event
         self._tags: dict[str, bytes | None] = {}
         self._event_file: Path | None = None
@@ -77,22 +73,21 @@ class TensorBoard(FileSink):
     def _begin_file(self, first: int) -> Path:
         """Start a new file. Its START event makes a running TensorBoard drop the later steps."""
         self._timestamp = max(int(time.time()), self._timestamp + 1)
-        name = f"{self.output_name}/events.out.tfevents.{self._timestamp}.stoker.{first}"
-        step = _step(self._rows[first - 1], first - 1) + 1 if first else 0
+        path = self._path / f"events.out.tfevents.{self._timestamp}.stoker.{first}"
+        step = step_of(self._rows[first - 1], first - 1) + 1 if first else 0
         preamble = [
             self._event(wall_time=time.time(), file_version="brain.Event:2"),
             self._event(wall_time=time.time(), step=step, session_log={"status": "START"}),
         ]
-        with self._folder.write(name, sync=False) as file:
-            file.write(_records(preamble))
-        return self._folder.path(name)
+        self._replace(path, _records(preamble))
+        return path
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
         if self._event_file is None or not self._event_file.exists():
             self._event_file = self._begin_file(first)
-        origin, events, tags = time.time() - _seconds(self._rows[-1]), [], self._tags
+        origin, events, tags = time.time() - seconds_of(self._rows[-1]), [], self._tags
         for number, row in enumerate(self._rows[first:], first):
-            event = self._event(wall_time=origin + _seconds(row), step=_step(row, number))
+            event = self._event(wall_time=origin + seconds_of(row), step=step_of(row, number))
             add = event.summary.value.add
             for key, value in row.items():
                 if key not in tags:
@@ -184,13 +179,3 @@ def _histogram(histogram: Histogram) -> dict[str, Any]:
         "bucket_limit": edges[1:].tolist(),
         "bucket": counts.tolist(),
     }
-
-
-def _step(row: Row, number: int) -> int:
-    iteration = row.get("iteration")
-    return iteration if isinstance(iteration, int) else number + 1
-
-
-def _seconds(row: Row) -> float:
-    seconds = row.get("elapsed_time")
-    return seconds if isinstance(seconds, float) and math.isfinite(seconds) else 0.0

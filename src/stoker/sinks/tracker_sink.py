@@ -6,18 +6,17 @@ import re
 import time
 from collections import deque
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from stoker.log.formatting import utf8
-from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
-from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender, step_of
+from stoker.log.rows import NUMBER_TYPES, Row, as_float, step_of
+from stoker.log.sink import Run, Sink, SinkWarnings, require_package
+from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender
 from stoker.log.trackers.tracker import Point
 from stoker.media import Histogram, Image, Media, Text, Vector, kind_of
-from stoker.messages import printable, say, warn
-from stoker.plotting.columns import NUMBER_TYPES, as_float, is_wanted
+from stoker.messages import printable, say
+from stoker.plotting.columns import is_wanted
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.storage import disk
 from stoker.storage.config import without_passwords
@@ -43,13 +42,7 @@ class TrackerSink(Sink):
         self._keys = Keys(keys)
         self.key_patterns = self._keys.patterns or ["*"]
         self._sender: Sender | None = None
-        spec = find_spec(self._package)
-        if spec is None or spec.origin is None:  # A folder of runs called wandb is no package.
-            raise ModuleNotFoundError(
-                f"the {type(self).__name__} sink needs the package {self._package}: pip install "
-                f"{self._package}",
-                name=self._package,
-            )
+        require_package(self, self._package)
         _longest_wait()
 
     def open(self, run: Run, rows: list[Row]) -> None:
@@ -62,12 +55,12 @@ class TrackerSink(Sink):
             _senders[self._key] = sender, set()
         self._sender, sinks = _senders[self._key]
         sinks.add(self)
-        self._run, self._count, self._warned = run, len(rows), set[str]()
+        self._run, self._count, self._warnings = run, len(rows), SinkWarnings(type(self).__name__)
         self._is_wanted = cache(partial(is_wanted, keys=self._keys))
         self._feed = Feed(deque(rows), self._numbers_of)
         self._sender.feeds.append(self._feed)
         atexit.register(self.close)  # A paused run may never go on.
-        self._mark_unsent()
+        self._mark_unsent(True)
 
     def __call__(self, row: Row) -> None:
         if (sender := self._sender) is None:
@@ -79,8 +72,8 @@ class TrackerSink(Sink):
             self._add_mixed(sender, row)
         if sender.warnings:
             self._warn_of_refusals(sender)
-        if sender.trouble is not None and "behind" not in self._warned:
-            self._warn(
+        if sender.trouble is not None and "behind" not in self._warnings.topics:
+            self._warnings.give(
                 "behind",
                 f"cannot keep its tracker up to date: {_short(sender.trouble)}. The run goes on, "
                 f"and the tracker gets all numbers and the latest {MEDIA_BYTES >> 20} MiB of media "
@@ -101,18 +94,16 @@ class TrackerSink(Sink):
             return
         del _senders[self._key]
         reason = sender.finish(self._run.status)
-        if reason is not None:
-            self._mark_unsent()  # Another sink of this class may have taken the mark away.
-        elif marker := self._marker(self._run):
-            disk.remove(marker)
+        self._mark_unsent(reason is not None)  # Another sink may have taken the mark away.
         self._warn_of_refusals(sender)
         if reason is not None:
             problem = (
                 f"has given up on its tracker, which may lack rows: {_short(reason)}. With a "
                 f"Checkpoint, run the script again to send them. {_WAIT_VARIABLE} sets the wait."
             )
-            if not self._warn("behind", problem):
+            if "behind" in self._warnings.topics:
                 say(f"The sink {type(self).__name__} {problem}")
+            self._warnings.give("behind", problem)
 
     def is_behind(self, run: Run) -> bool:
         return (marker := self._marker(run)) is not None and disk.exists(marker)
@@ -121,9 +112,11 @@ class TrackerSink(Sink):
         """A file that exists until the tracker has every row, and so outlasts a kill."""
         return None if run.out is None else run.files.root / f".unsent-{type(self).__name__}"
 
-    def _mark_unsent(self) -> None:
-        if marker := self._marker(self._run):
+    def _mark_unsent(self, is_unsent: bool) -> None:
+        if (marker := self._marker(self._run)) and is_unsent:
             disk.replace(marker, lambda file: None, sync=False)
+        elif marker:
+            disk.remove(marker)
 
     def _destination(self, run: Run) -> tuple[str | None, dict[str, Any], dict[str, str]]:
         """The remote run's name, the `Tracker`'s options, and the environment of its process."""
@@ -154,14 +147,8 @@ class TrackerSink(Sink):
 
     def _warn_of_refusals(self, sender: Sender) -> None:
         while sender.warnings:
-            self._warn("refused", f"{_short(sender.warnings.popleft())}. The rest is sent.")
-
-    def _warn(self, topic: str, problem: str) -> bool:
-        """Returns whether this was the first warning on the topic, which alone is given."""
-        if is_first := topic not in self._warned:
-            self._warned.add(topic)
-            warn(f"the sink {type(self).__name__} {problem}")
-        return is_first
+            problem = _short(sender.warnings.popleft())
+            self._warnings.give("refused", f"{problem}. The rest is sent.")
 
 
 def _longest_wait() -> float:

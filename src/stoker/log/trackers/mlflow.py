@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from PIL import Image
 
-from stoker.log.formatting import utf8
+from stoker.log.formatting import flattened, utf8
 from stoker.log.trackers.tracker import Point, Tracker, renamed
 
 _RUN_TAG, _INVALID = "stoker.run_id", "INVALID_PARAMETER_VALUE"
@@ -39,7 +39,7 @@ class MLflowTracker(Tracker):
         if run.info.status != "RUNNING" and not self._is_joined:
             self._call("update_run", self._id, "RUNNING")
         # A parameter cannot be changed, so one that differs after a resume becomes a tag.
-        had, config = run.data.params, dict(_flattened(self.config))
+        had, config = run.data.params, dict(_parameters(self.config))
         params = [Param(key, text) for key, text in config.items() if key not in had]
         tags = [RunTag(f"changed.{k}", t) for k, t in config.items() if had.get(k, t) != t]
         self._unless_refused("the config", partial(self._log, params=params, tags=tags))
@@ -84,11 +84,14 @@ class MLflowTracker(Tracker):
         self._stored = set(steps)
         self._steps = steps if run.data.tags.get(_RUN_TAG) == self.run_id else {}
 
+    def _metric_name(self, key: str) -> str:
+        return _flat_name(key) if _flat_name(key) in self._stored else _name(key)
+
     def _metrics(self, points: list[Point], only: str | None = None) -> list[Any]:
         metrics = []
         for step, time, numbers, _ in points:
             for key, value in numbers.items():
-                name = _flat_name(key) if _flat_name(key) in self._stored else _name(key)
+                name = self._metric_name(key)
                 if only in (None, key) and step > self._steps.get(name, -1):
                     metrics.append(Metric(name, value, int(1000 * time), step))
         return metrics
@@ -98,14 +101,13 @@ class MLflowTracker(Tracker):
         name = _name(key)
         try:
             self._log(metrics=self._metrics(points, key))
-            self._stored.add(_flat_name(key) if _flat_name(key) in self._stored else name)
+            self._stored.add(self._metric_name(key))
         except MlflowException as error:
-            clashes = any(
-                n.startswith(f"{name}/") or name.startswith(f"{n}/") for n in self._stored
-            )
-            if name in self._stored or not (clashes or error.error_code == _INVALID):
+            stored = self._stored
+            clashes = any(n.startswith(f"{name}/") or name.startswith(f"{n}/") for n in stored)
+            if name in stored or not (clashes or error.error_code == _INVALID):
                 raise
-            self._stored.add(_flat_name(key))
+            stored.add(_flat_name(key))
             self._log(metrics=self._metrics(points, key))
 
     def _unless_refused(self, what: str, send: Callable[[], None]) -> None:
@@ -148,11 +150,7 @@ def _flat_name(key: str) -> str:
     return renamed(key).replace("/", "_")
 
 
-def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            is_folder = any(other.startswith(f"{key}/") for other in config)
-            name = _flat_name(prefix + key) if is_folder else _name(prefix + key)
-            yield name, utf8(str(value)).decode()[:_MAX_VALUE]
+def _parameters(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in (flat := flattened(config)).items():
+        is_folder = any(other.startswith(f"{key}/") for other in flat)
+        yield _flat_name(key) if is_folder else _name(key), utf8(str(value)).decode()[:_MAX_VALUE]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from stoker.log.rows import Row
+from stoker.log.rows import Row, seconds_of, step_of
 from stoker.log.trackers.process import TrackerError, TrackerProcess
 from stoker.log.trackers.tracker import Point
 
@@ -28,7 +28,7 @@ class Feed:
 
     def __post_init__(self) -> None:
         # The time of day at which `elapsed_time` was 0, had the run never stopped.
-        self._origin = time.time() - (_seconds_of(self.rows[-1]) if self.rows else 0)
+        self._origin = time.time() - (seconds_of(self.rows[-1]) if self.rows else 0)
 
     def next_step(self) -> int:
         return step_of(self.rows[0], self.taken)
@@ -36,18 +36,8 @@ class Feed:
     def take(self, now: float) -> Point:
         step = step_of(row := self.rows.popleft(), self.taken)
         self.taken += 1
-        made_at = self._origin + seconds if (seconds := _seconds_of(row)) else now
+        made_at = self._origin + seconds if (seconds := seconds_of(row)) else now
         return Point(step, min(made_at, now), self.numbers_of(row), {})
-
-
-def step_of(row: Row, number: int) -> int:
-    iteration = row.get("iteration")
-    return iteration if isinstance(iteration, int) else number + 1
-
-
-def _seconds_of(row: Row) -> float:
-    seconds = row.get("elapsed_time")
-    return seconds if isinstance(seconds, float) and 0 <= seconds < 1e9 else 0.0
 
 
 class Sender:
@@ -181,7 +171,7 @@ class Sender:
             self._heard_at = math.inf
 
     def _take_batch(self) -> bool:
-        """Unless the last one has yet to arrive. Returns whether it has left a backlog."""
+        """Unless the last one has yet to arrive. Returns whether it has left rows waiting."""
         with self._lock:
             if self._batch:
                 return True

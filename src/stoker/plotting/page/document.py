@@ -10,15 +10,13 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from stoker.log.formatting import utf8
+from stoker.log.formatting import flattened, utf8, value_text
 from stoker.messages import printable
 from stoker.plotting.columns import Columns, x_axis
-from stoker.plotting.curves import Curve, limits, panels
-from stoker.plotting.goals import Goals, quantity, value_text
-from stoker.plotting.page.points import points, points_per_curve
+from stoker.plotting.curves import Curve, limits, page_points, panels, points_per_curve
+from stoker.plotting.goals import Goals, quantity
 from stoker.plotting.page.slides import labelled
-from stoker.plotting.progress import progress_text
-from stoker.plotting.sweep import flattened, ranked, ranking_keys, setting_text, table
+from stoker.plotting.sweep import ranked, ranking_keys, setting_text, table
 from stoker.reporting.keys import Keys
 from stoker.storage.record import silent_at, status_of
 
@@ -45,7 +43,7 @@ def render_page(
     def series(curve: Curve) -> dict[str, Any]:
         names = {name: getattr(curve, name) for name in ("key", "label", "run", "colour", "dash")}
         best = ", ".join(goals.best_texts(logs[curve.run], curve.key, x))
-        return names | {"last": value_text(curve.y[-1]), "best": best} | points(curve, limit)
+        return names | {"last": value_text(curve.y[-1]), "best": best} | page_points(curve, limit)
 
     def panel(name: str) -> dict[str, Any]:
         ends = limits(grouped[name], goals.of(grouped[name][0].key))
@@ -84,7 +82,7 @@ def _run(log: Columns) -> dict[str, Any]:
     sections |= {f"Start {n}": start for n, start in enumerate(record.get("starts", ()), 1)}
     return {
         "name": log.name,
-        "progress": progress_text(log),
+        "progress": log.progress_text(),
         "status": status_of(record),
         "silentAt": silent_at(record),
         "details": [

@@ -5,7 +5,6 @@ import json
 import threading
 import time
 from contextlib import closing
-from numbers import Integral
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,23 +23,19 @@ class _HTTPError(ConnectionError):
 
 class Client:
     def __init__(self, server: str, port: int | None, env: str) -> None:
-        advice = 'Write server="http://localhost", port=8097.'
         try:
             parts = urlsplit(server if "://" in server else f"http://{server}")
-            own_port = parts.port
+            own_port, is_valid = parts.port, parts.scheme in ("http", "https")
         except (TypeError, ValueError):
-            raise ValueError(f"server= is {describe(server)}, not an address. {advice}") from None
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+            is_valid = False
+        if not is_valid or not parts.hostname:
+            advice = 'Write server="http://localhost", port=8097.'
             raise ValueError(f"server= is {describe(server)}, not a web address. {advice}")
-        if isinstance(port, str) and port.isdecimal():
-            port = int(port)
-        if port is not None and not (isinstance(port, Integral) and 0 < port < 65536):
+        if port is not None and not (str(port).isdecimal() and 0 < (port := int(port)) < 65536):
             raise ValueError(f"port= is {describe(port)}, not a number from 1 to 65535.")
         if own_port and port and own_port != port:
-            raise ValueError(
-                f"server= has the port {own_port}, but port= is {port}. Give only one."
-            )
-        self._host, self._port = parts.hostname, int(port or own_port or _DEFAULT_PORT)
+            raise ValueError(f"server= has the port {own_port}, not port={port}. Give only one.")
+        self._host, self._port = parts.hostname, port or own_port or _DEFAULT_PORT
         self._is_secure, self._base = parts.scheme == "https", parts.path.rstrip("/")
         self.address, self.env = f"{self._host}:{self._port}{self._base}", env
         self.answered_at, self._slash = 0.0, "/"

@@ -6,9 +6,9 @@ from typing import Any
 
 from stoker.arguments import check_texts
 from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
+from stoker.log.sink import Run, Sink, SinkWarnings
 from stoker.media import Histogram, Image, Text, Vector
-from stoker.messages import describe, warn
+from stoker.messages import describe
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.sinks.visdom.client import Client
 from stoker.sinks.visdom.windows import Style, Windows
@@ -51,7 +51,7 @@ class Visdom(Sink):
         self.key_patterns = (self._keys.patterns or ["*"]) + renamed
         self._worker: BackgroundWorker | None = None
         self._windows = Windows(self._client, self._style, self._keys, [])
-        self._warned: set[str] = set()
+        self._warnings = SinkWarnings("Visdom")
 
     def __call__(self, row: Row) -> None:
         self._windows.add(row)
@@ -67,7 +67,7 @@ class Visdom(Sink):
         )
         self._windows.is_current = False
         self._windows = Windows(self._client, self._style, self._keys, rows)
-        self._warned.clear()
+        self._warnings.topics.clear()
         if rows:
             self._started_worker().wake()
 
@@ -89,23 +89,18 @@ class Visdom(Sink):
     def _warn_of_problems(self, has_ended: bool) -> None:
         problems = self._windows.problems
         while problems:
-            self._warn_once(problem := problems.pop(), problem)
+            self._warnings.give(problem := problems.pop(), problem)
         if self._worker is not None and (failure := self._worker.failure) is not None:
             outlook = (
                 "The run has ended, so its last rows may be missing there. The log has them."
                 if has_ended
                 else "The run goes on, and the server gets all rows once it answers."
             )
-            self._warn_once(
+            self._warnings.give(
                 "down",
                 f"cannot reach its server at {self._client.address}: {failure}. {outlook} A server "
                 "is started with: python -m visdom.server",
             )
-
-    def _warn_once(self, topic: str, problem: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(f"the sink Visdom {problem}")
 
 
 def _legend(legend: Any, keys: Keys) -> dict[str, str] | list[str]:
