@@ -1,10 +1,7 @@
 """Wrappers for reported values that are shown, not averaged.
 
-The latest one of each key in a window goes to the sinks, and not into the log. A wrapper's `value`
-is a copy without a graph, on the device that it came from, so later changes do not reach it.
-
->>> Vector([1, 2, 3]).value
-tensor([1, 2, 3])
+The latest one of each key in a window goes to the sinks with the row, and not into the log. Saved
+state holds those of the open window that a sink will show, and no others.
 """
 
 import math
@@ -64,7 +61,7 @@ class _Array(Media):
         return torch.stack([part.cpu() if is_mixed else part for part in parts])
 
     def numpy(self) -> NDArray[Any]:
-        """The value on the CPU. Half precision becomes float32, and complex numbers moduli."""
+        """The value as an array. Half precision becomes float32, and complex numbers moduli."""
         tensor = self.value.cpu().to_dense()
         tensor = tensor.abs() if tensor.is_complex() else tensor
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
@@ -72,7 +69,17 @@ class _Array(Media):
 
 
 class Vector(_Array):
-    """A row of numbers, such as a score for each class."""
+    """A row of numbers, such as a score for each class.
+
+    >>> Vector([1, 2, 3]).value
+    tensor([1, 2, 3])
+
+    Args:
+        x: A tensor, array or list, with at most one dimension that is longer than 1.
+
+    Attributes:
+        value (torch.Tensor): A detached copy of `x`, on the device that it came from.
+    """
 
     def __init__(self, x: Any) -> None:
         super().__init__(x)
@@ -85,14 +92,26 @@ class Vector(_Array):
 
 
 class Image(_Array):
-    """A picture, or a batch of pictures, which is shown as a grid that is `columns` wide.
+    """A picture, or a batch of pictures that is shown as a grid.
 
-    `layout` is "HW", "CHW", "HWC", "NHW", "NCHW" or "NHWC", and is needed only where the shape fits
-    two of them. `value_range` gives the values of black and white. By default they are 0 and 255
-    for integers, 0 and 1 for floats, and the least and the greatest if some lie outside.
+    It keeps `layout`, `value_range` and `columns` as attributes.
 
     >>> Image(torch.rand(6, 3, 10, 10), columns=3).pixels().shape
     (22, 34, 3)
+
+    Args:
+        x: A tensor, an array, a PIL image, or a list of pictures of one shape. If it has other
+            than 1, 3 or 4 channels, each channel is shown as a grey picture.
+        layout: `"HW"`, `"CHW"`, `"HWC"`, `"NHW"`, `"NCHW"` or `"NHWC"`. By default it is inferred
+            from the shape, and `(3, H, W)` is one colour picture. A shape that fits two layouts,
+            such as `(4, 28, 28)` or `(3, 32, 3)`, gets a warning that says which was taken.
+        value_range: The values of black and white, such as `(-1, 1)`. NaN is black. For uint8 the
+            default is 0 and 255. Otherwise it is the first of these that holds all values: 0 and
+            1; 0 and 255, for an integer dtype; the minimum and the maximum.
+        columns: The width of the grid, in pictures. By default the grid is about square.
+
+    Attributes:
+        value (torch.Tensor): A detached copy of `x`, on the device that it came from.
     """
 
     _png = b""
@@ -129,10 +148,24 @@ class Image(_Array):
 
 
 class Histogram(_Array):
-    """Numbers of any shape, of which only the distribution matters."""
+    """Numbers of which only the distribution is shown, such as a layer's weights.
+
+    >>> counts, edges = Histogram(torch.randn(10, 10)).bins()
+    >>> len(counts), int(counts.sum())
+    (40, 100)
+
+    Args:
+        x: A tensor, array or list of any shape.
+
+    Attributes:
+        value (torch.Tensor): A detached copy of `x`, on the device that it came from.
+    """
 
     def bins(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The counts of the finite values in 40 equal bins, and the edges, as `np.histogram`."""
+        """The counts and edges of 40 equal bins over the finite values, as from `numpy.histogram`.
+
+        If all values are equal, there is one bin.
+        """
         values = self.numpy().astype(np.float64)
         values = values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
         low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
@@ -143,7 +176,17 @@ class Histogram(_Array):
 
 
 class Text(Media):
-    """A piece of text, such as a generated sample."""
+    """A piece of text, such as a generated sample.
+
+    >>> Text("Once upon a time").value
+    'Once upon a time'
+
+    Args:
+        s: The string. Sinks never read it as markup.
+
+    Attributes:
+        value (str): The string.
+    """
 
     value: str
 

@@ -28,10 +28,18 @@ class LogEvents(EventEnum):
 
 
 class LogReport(Extension):
-    """Makes a row of means on each trigger, keeps it in `log`, writes it, and sends it `to` sinks.
+    """Logs the means of what was reported: one row on each trigger, to a file and to sinks.
 
-    Rows also hold `epoch`, `iteration` and `elapsed_time`, and `postprocess(row)` may edit them.
-    The file is `out/log_name`: a JSON array, or JSON Lines if the name ends in `.jsonl`.
+    A row has the means of the window since the last row, and `epoch`, `iteration` and
+    `elapsed_time` in seconds. A reported key with one of those three names is logged as
+    `reported/epoch` and so on.
+
+    - What `STARTED` handlers report falls into the first window. To give a first evaluation a row
+      of its own, give the log the same trigger: `Events.STARTED | Events.EPOCH_COMPLETED`.
+    - A run that finishes inside a window logs that window too, with whatever `COMPLETED` handlers
+      report. If the run is then extended, that row is removed and the window goes on.
+    - The file may lag while rows come fast. It is complete and synced whenever `run` returns or
+      raises, and after `state_dict()`.
 
     >>> trainer = Engine(lambda batch: {"loss": batch})
     >>> log = LogReport(trigger=(2, "iteration"), log_name=None)
@@ -39,15 +47,31 @@ class LogReport(Extension):
     >>> _ = trainer.run([4.0, 2.0, 1.0])
     >>> [(row["iteration"], row["loss"]) for row in log.log]
     [(2, 3.0), (3, 1.0)]
+
+    Args:
+        keys: Names or glob patterns of the keys to log. By default all. One that is never
+            reported gets a warning.
+        trigger: When to log a row.
+        postprocess: A function that edits the row in place before it is stored, written or sent.
+            If it reads a key that the run's last, partial window lacks, that row is logged as it
+            is, with a warning.
+        log_name: The file in the engine's `out`, or `None` for no file. It is a JSON array, or
+            JSON Lines if the name ends in `.jsonl`. The name is a `str.format` template over the
+            row: as in Chainer, each file that `"log_{epoch}"` gives holds all rows so far. A row
+            that lacks a key of the template goes to the previous file.
+        to: A sink or a list of sinks: those of `stoker.sinks`, or any callable that takes a row.
+
+    Attributes:
+        log (list[dict]): The rows so far.
     """
 
     priority = Priority.READER
     runs_on_resume = modifies_objects = reports_any_key = False
 
     BEFORE_ROW = LogEvents.BEFORE_ROW
-    """Fires before each row, which holds what its handlers report."""
+    """The event before each row. What its handlers report goes into that row."""
     ROW_LOGGED = LogEvents.ROW_LOGGED
-    """Fires after each row, when reading values back from an accelerator costs no further wait."""
+    """The event after each row. Reading a value from an accelerator then costs no further wait."""
 
     def __init__(
         self,

@@ -33,15 +33,36 @@ _COUNTER = re.compile(r"\b(epoch|iteration|step|global_step)[\"']?\s*[,;:\t\n]")
 
 
 def read_log(path: str | os.PathLike[str]) -> list[Row]:
-    """The rows of a run's folder or URL, or of a log file, with non-finite numbers as floats.
+    """Reads a log as a list of rows, ready for `pandas.DataFrame`. It needs no torch.
 
-    It also reads the logs of Lightning, Keras and Hugging Face's `Trainer`, and gives them Stoker's
-    `epoch` and `iteration`. The run may still be training. The rows are ready for a table::
+    The run may still be training: rows that only its newest checkpoint has are included. The
+    strings `"NaN"`, `"Infinity"` and `"-Infinity"` become floats.
 
-        pandas.DataFrame(read_log("runs/digits"))
+    - **Formats.** A JSON array, JSON Lines, a YAML list (which needs `pyyaml`), a CSV, or Hugging
+      Face's `trainer_state.json`, told apart by their contents. The text may be UTF-8, UTF-16 or
+      UTF-32, with any line ends. The rows of Lightning, Keras and Hugging Face's `Trainer` get
+      Stoker's `epoch` and `iteration`, which count from 1.
+    - **In a folder,** the log is `log`, `log.jsonl` or `log.json`. Otherwise it is the folder's
+      only log, or the largest file of a template such as `log_{epoch}`. A CSV counts only if there
+      is no other log, and `log.csv` and `metrics.csv` come first.
+    - **Skipped** are blank lines, a byte-order mark, and a last line of JSON Lines or of a CSV that
+      is still being written.
+    - **Limits.** 1 GiB, which is about three million rows of ten keys; 50 million values; 100
+      levels of nesting in a row. For YAML, 32 MiB, and a million values repeated by aliases.
 
-    Raises `FileNotFoundError` if there is no log, and `ValueError` if the file is not a log, is
-    ambiguous, or is beyond the limits: 1 GiB, 50 million values and 100 levels of nesting.
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     _ = Path(out, "metrics.csv").write_text("epoch,step,val_loss\\n0,99,0.25\\n")
+    ...     read_log(out)
+    [{'epoch': 1, 'val_loss': 0.25, 'iteration': 100}]
+
+    Args:
+        path: A run's folder or a log file, on a disk or at a URL such as `s3://bucket/run`.
+
+    Raises:
+        FileNotFoundError: There is no log.
+        ValueError: The folder has several logs, or the file is no log, is ambiguous, is beyond a
+            limit or does not fit in memory. The message names the file and the cause.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(

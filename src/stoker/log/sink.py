@@ -33,7 +33,13 @@ class Run:
 
 
 class Sink:
-    """The base class of sinks. Only `__call__` is required, and `super().__init__()` is not.
+    """The base class of sinks that hold a file or a connection, or that drop rows after a resume.
+
+    Only `__call__` is required, and `super().__init__()` is not. The attributes may be set on the
+    class or in `__init__`. On several ranks, only the first opens its sinks and sends them rows.
+
+    A subclass that overrides `__call__` does not inherit `media_types` and `lightweight`. So a
+    subclass of a built-in sink gets a copy of every row, with all media, unless it sets them again.
 
     >>> class Losses(Sink):
     ...     def open(self, run, rows):
@@ -41,47 +47,82 @@ class Sink:
     ...
     ...     def __call__(self, row):
     ...         self.losses.append(row["loss"])
-
-    `media_types` and `lightweight` describe one `__call__`. If a subclass overrides that method,
-    the log goes by their defaults unless the subclass declares them again.
     """
 
     output_name: str = ""
-    """The file or folder that it writes in the run's folder, if any. `engine.extend` claims it."""
+    """The file or folder that the sink writes in the run's folder, if any.
+
+    `engine.extend` raises if the engine has no folder, or if the name is taken.
+    """
     key_patterns: Sequence[str] = ("*",)
-    """Names or glob patterns of the keys that it reads. One that no row has gets a warning."""
+    """Names or glob patterns of the keys that the sink reads.
+
+    One that no row matches gets a warning. Rows are not filtered by them.
+    """
     media_types: tuple[type, ...] | None = None
-    """The media that it shows, among those keys. None means all media, under any key."""
+    """The media that the sink shows among those keys, such as `(Image,)`.
+
+    `None` means all media, under any key. A checkpoint saves only media that some sink shows.
+    """
     lightweight: bool = False
-    """Whether it only reads rows and limits its own time. It then gets the log's own, untimed."""
+    """True promises that the sink never changes a row, and limits its own time.
+
+    `open` then gets the log's own list, and `__call__` the log's own row, and is not timed. A row
+    with media that the sink shows is still a copy, and that call is timed.
+    """
     is_remote: bool = False
-    """Whether it sends rows out of the run's folder, as to a server. `stoker verify` drops it."""
+    """Whether the sink sends rows out of the run's folder. `stoker verify` drops such a sink."""
     state_key: str = "sink"
-    """The name that its state is saved under. Sinks that share one are told apart by order."""
+    """The name that the sink's state is saved under.
+
+    Sinks with state that share a key are told apart by their order. If their number changes, they
+    start without their state, with a warning.
+    """
 
     def open(self, run: Run, rows: list[Row]) -> None:
-        """Start or resume a run. `rows` is the log so far: drop any later ones that you hold."""
+        """Called when a run starts, resumes or is extended. Drop what you hold beyond `rows`.
+
+        `run` has these attributes:
+
+        - `out` is `engine.out`, and `name` its last part. Both are `None` without a folder.
+        - `id` and `config` are as in `run.json`. A resume keeps the `id`, and a branch has its own.
+        - `status` is as in `run.json`. In `close` it tells how the run has ended.
+        - `files` is `engine.files`, which writes atomically and moves another run's files aside.
+        - `own_outputs` has the `output_name`s that this run has written before. If yours is not
+          among them, a file of that name is another run's.
+
+        Args:
+            run: The run that the rows belong to.
+            rows: The log so far, without media. It is empty for a fresh run.
+        """
 
     def __call__(self, row: Row) -> None:
-        """Take a new row, with the latest media of its window."""
+        """Called with each new row, which also holds the latest media of its window."""
         raise NotImplementedError("a sink must define __call__(self, row)")
 
     def flush(self) -> None:
-        """Write what is buffered. Called when the run pauses or ends."""
+        """Write what is buffered. Called at a pause, after the last row, and before `close`."""
 
     def close(self) -> None:
         """Release what `open` acquired. Called once for each `open`, however the run ends."""
 
     def is_behind(self, run: Run) -> bool:
-        """Asked when a finished run is started again. True has it opened and closed once more."""
+        """Called when a finished run is started again.
+
+        Return true if the sink lacks rows. It is then opened with all of them, and closed.
+        """
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        """What `rows` cannot bring back, as plain data. Called whenever the log is saved."""
+        """Return what `rows` cannot bring back, as tensors, numbers, strings, lists and dicts.
+
+        Called whenever the log is saved, as at each checkpoint, and before the last row of a run,
+        which an extended run would remove.
+        """
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. Called before `open`."""
+        """Called before `open`, perhaps more than once, if the run resumes or is extended."""
 
 
 class SinkWarnings:

@@ -17,12 +17,18 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 class CSV(FileSink):
-    """Writes `epoch`, `iteration` and the `keys` (all by default) to `out/filename`, in full.
+    """Writes the log as one table in UTF-8, with `epoch` and `iteration` first, and no media.
 
-    A key that first appears late gets its column, with empty cells above. Text that a spreadsheet
-    would take for a formula gets an apostrophe in front::
+    Numbers are written in full. A key that first appears late gets its column, with empty cells
+    above. Text that begins with `=`, `+`, `-` or `@` gets an apostrophe in front, so that a
+    spreadsheet does not run it as a formula.
 
-        LogReport(to=[CSV("validation.csv", keys="val/*")])
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[CSV("validation.csv", keys="val/*")])
+
+    Args:
+        filename: A file in the run's folder.
+        keys: Names or glob patterns of the keys to write. By default all.
     """
 
     def __init__(

@@ -26,13 +26,25 @@ _SUFFIXES = {"number": ".txt", "Vector": ".npy", "Image": ".png", "Text": ".txt"
 
 
 class DataFiles(FileSink):
-    """Writes a file for each of the `keys` (all by default) into `out/folder`.
+    """Writes each key to a file of its own, which other programs can read.
 
-    `loss.txt` has the columns epoch, iteration and value. `scores.npy` has a line for each vector.
-    `sample.png` is the latest image, and `sample/` holds them all, named by iteration; text is
-    kept likewise. `.index.jsonl` tells the row of each::
+    - A number, `val/loss`, goes to `val/loss.txt`. Its columns are epoch, iteration and value, for
+      `numpy.loadtxt` or gnuplot.
+    - A `Vector`, `scores`, goes to `scores.npy`, as one line of float64 for each. Shorter lines are
+      filled with NaN, and so are lines that a resume finds lost.
+    - An `Image`, `sample`, goes to `sample/00000045.png`, named by its iteration. `sample.png` is
+      the latest. A `Text` is kept in the same way, as `.txt`.
 
-        LogReport(to=[DataFiles(keys=["loss", "val/reconstruction"])])
+    `.index.jsonl` has the file, epoch and iteration of each vector, image and text. A resume needs
+    it. What a file name cannot hold is percent-encoded, so `../x` is written to `%2E%2E/x.txt`. Of
+    two keys that differ only in case, the second gets `~2`.
+
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[DataFiles(keys=["loss", "val/reconstruction"])])
+
+    Args:
+        folder: A folder in the run's folder. Other files in it are left alone.
+        keys: Names or glob patterns of the keys to write. By default all.
     """
 
     media_types = (Vector, Image, Text)

@@ -21,13 +21,27 @@ from stoker.storage.record import read_record
 
 
 class HTML(ChartSink):
-    """Writes the `keys` (all by default) to `out/filename`, as one page that opens offline.
+    """Writes one interactive page with the curves and all media, which opens offline.
 
-    Each quantity has a panel with hover values, zoom, a log scale, smoothing, and its best and last
-    values. Media have a slider. An open page takes in new rows by itself. `minimize` and `maximize`
-    name the keys whose names do not say which way is better::
+    It is the page of `stoker report`, without the table of runs and the run's starts. While it is
+    open it takes in new rows, and says whether the run is still going. The sink redraws it for at
+    most 1% of the run's time, and when the run ends.
 
-        LogReport(to=[HTML(title="Digits", maximize="val/score")])
+    Every step of the media is kept beside the page, in `.report.html.media`, for redrawing and
+    resuming. The page opens without that file.
+
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[HTML(title="Digits", maximize="val/score")])
+
+    Args:
+        filename: A file in the run's folder, which ends in `.html`.
+        keys: Names or glob patterns of the keys to show. By default all.
+        x: The key on the x axis. By default it is `epoch` if there is a row per epoch, and
+            otherwise `iteration`.
+        title: By default the name of the run's folder.
+        minimize: Keys whose lowest value is the best. Names such as `loss` and `error` need not
+            be given.
+        maximize: Keys whose highest value is the best. Names such as `accuracy` need not be given.
     """
 
     media_types = (Image, Vector, Histogram, Text)

@@ -23,12 +23,19 @@ Logger = logging.Logger | logging.LoggerAdapter  # type: ignore[type-arg]
 
 
 class Message(FileSink):
-    """Writes `epoch`, `iteration` and the `keys` (all by default) in a line for each row.
+    """Writes each row as one line to a logger, to a file, or to both.
 
-    The line goes to a `logger`, or the one of that name, at the level INFO; to `out/filename`; or
-    to both. With neither it goes to the logger `stoker.log`, or to stderr if that has no handler::
+    A line reads `epoch=1 iteration=45 loss=0.2500`. It includes `Text`, and the first 20 numbers of
+    a `Vector`. With neither a logger nor a file, it goes to the logger `stoker.log`, or to stderr
+    if logging has not been set up.
 
-        epoch=1 iteration=45 loss=0.2500 elapsed_time=1.3
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[Message(filename="train.log", keys=["loss", "val/*"])])
+
+    Args:
+        logger: A logger or its name. Lines are logged at the level INFO.
+        filename: A file in the run's folder.
+        keys: Names or glob patterns of the keys to write. By default all.
     """
 
     media_types = (Text, Vector)

@@ -12,12 +12,33 @@ from stoker.sinks.tracker_sink import TrackerSink
 
 
 class MLflow(TrackerSink):
-    """Sends the config and the `keys` (all by default) to MLflow, with the iteration as the step.
+    """Sends the config, numbers and media to MLflow, with the iteration as the step.
 
-    A resume goes on in the same MLflow run. Inside `mlflow.start_run()` the sink joins that run.
-    The loop never waits for the server, and one that was down is caught up::
+    It needs the extra `stoker[mlflow]`. A resume goes on in the same MLflow run, which it finds in
+    the experiment by the tag `stoker.run_id`. If the script has called `mlflow.start_run()`, or
+    `MLFLOW_RUN_ID` is set, the sink joins that run and leaves it open.
 
-        LogReport(to=[MLflow("digits", tracking_uri="http://localhost:5000")])
+    - The config becomes parameters, with dotted keys, and values cut at 6,000 characters. A
+      parameter cannot change, so a later value of `lr` becomes the tag `changed.lr`.
+    - Numbers become metrics. A database stores infinity as the largest float.
+    - An `Image` is logged under its key and step. A `Text` goes to `texts/<key>/<iteration>.txt`,
+      and a `Vector` or `Histogram` to JSON in `vectors/` or `histograms/`.
+    - The run ends as `FINISHED`, also after an early stop; as `FAILED` after an error; and as
+      `KILLED` after a signal or a time limit.
+    - MLflow's names may hold letters, digits, spaces and `_-.:/`, and its file store cannot hold
+      both `loss` and `loss/aux`. A key that it would refuse gets underscores and a checksum:
+      `val/acc@1` becomes `val/acc_1_a5eaa3`.
+
+    >>> sink = MLflow("digits", tracking_uri="sqlite:///mlflow.db")  # It needs no server.
+
+    Args:
+        experiment: Its name. One that does not exist is created. By default it is that of
+            `mlflow.set_experiment` or `MLFLOW_EXPERIMENT_NAME`, or else `Default`.
+        tracking_uri: A server, a database or a folder. By default it is that of
+            `mlflow.set_tracking_uri` or `MLFLOW_TRACKING_URI`, or else the client's own.
+        run_name: By default the name of the run's folder.
+        keys: Names or glob patterns of the keys to send. By default all, but `epoch` and
+            `elapsed_time` are sent only if they are named.
     """
 
     _package, _tracker = "mlflow", "stoker.log.trackers.mlflow:MLflowTracker"

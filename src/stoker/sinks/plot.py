@@ -12,13 +12,23 @@ from stoker.sinks.file_sink import ChartSink
 
 
 class Plot(ChartSink):
-    """Draws the `keys` (all by default) to `out/filename`, with a panel for each quantity.
+    """Draws the curves with matplotlib, in a panel for each quantity, such as the loss.
 
-    `loss` and `val/loss` share a panel. The x axis is the key `x`: by default the epoch if there is
-    a row per epoch, and otherwise the iteration. The picture is redrawn as rows come, for at most
-    a hundredth of the run's time, and when the run ends::
+    It draws up to 24 panels, and up to 1,000 points of a curve. It redraws as rows come, for at
+    most 1% of the run's time, and when the run ends. Letters that no installed font has are written
+    as their code points.
 
-        LogReport(to=[Plot("loss.png", keys=["*loss"], title="Digits")])
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[Plot("loss.png", keys="*loss", title="Digits")])
+
+    Args:
+        filename: A file in the run's folder, which ends in `.png`, `.svg`, `.pdf` or `.jpg`.
+        x: The key on the x axis. By default it is `epoch` if there is a row per epoch, and
+            otherwise `iteration`.
+        title: A title above the panels.
+        xlabel: By default the key on the x axis.
+        ylabel: By default each panel's quantity.
+        keys: Names or glob patterns of the keys to draw. By default all.
     """
 
     def __init__(

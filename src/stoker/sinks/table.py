@@ -15,13 +15,16 @@ _NUMBER_WIDTH = 9
 
 
 class Table(Sink):
-    """Prints each row on stdout: `epoch`, `iteration`, and the `keys` (all by default).
+    """Prints the rows on stdout, in aligned columns that begin with `epoch` and `iteration`.
 
-    The header is printed again when a column appears or has to widen.
+    The header is printed again when a column appears or has to widen. Media are not shown.
 
     >>> Table()({"loss": 0.25, "epoch": 1, "iteration": 45})
     epoch  iteration       loss
         1         45     0.2500
+
+    Args:
+        keys: Names or glob patterns of the keys to print, in that order. By default all.
     """
 
     media_types = ()

@@ -28,11 +28,18 @@ _PLAIN_TEXT = re.compile(r"[^\W\d_](?:[^\W_]|[ .,;:!?'\"()%=/+-])*")
 
 
 class TensorBoard(FileSink):
-    """Writes the `keys` (all by default) into `out/folder`, with the iteration as the step.
+    """Writes numbers, images, histograms and text as event files, with the iteration as the step.
 
-    It takes numbers, images, histograms and text, and needs the package `tensorboard`::
+    It needs the package `tensorboard`, and writes faster if `google-crc32c` is installed too. The
+    extra `stoker[tensorboard]` has both. Histograms leave out non-finite values. Text that Markdown
+    would change is written as a code block.
 
-        LogReport(to=[TensorBoard()])   # then: tensorboard --logdir runs
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[TensorBoard()])  # Then: tensorboard --logdir runs
+
+    Args:
+        folder: A folder in the run's folder. Other files in it are left alone.
+        keys: Names or glob patterns of the keys to write. By default all.
     """
 
     media_types = (Image, Histogram, Text)

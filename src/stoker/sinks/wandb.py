@@ -15,12 +15,29 @@ from stoker.storage.config import plain_config
 
 
 class WandB(TrackerSink):
-    """Sends the config and the `keys` (all by default) to W&B, with the iteration as the x axis.
+    """Sends the config, numbers and media to Weights & Biases, with `iteration` as the x axis.
 
-    `init` goes to `wandb.init`. A resume goes on in the same W&B run. After the script's own
-    `wandb.init()` the sink joins that run. The loop never waits for the server::
+    It needs the extra `stoker[wandb]`. It cannot ask for an API key, so run `wandb login` first, or
+    set `WANDB_API_KEY`. A resume goes on in the same W&B run. If the script has called
+    `wandb.init()`, the sink joins that run and leaves it open.
 
-        LogReport(to=[WandB("digits", entity="lab", tags=["baseline"])])
+    - An `Image` becomes a `wandb.Image`, a `Histogram` a `wandb.Histogram`, a `Vector` a list, and
+      a `Text` a `wandb.Html` that shows it as plain text.
+    - The exit code is 0, also after an early stop; 1 after an error; and 255 after a signal or a
+      time limit.
+    - W&B reserves `*` and a leading `_`. A key that it would refuse gets underscores and a
+      checksum.
+    - With `mode="offline"`, each start writes a folder in `./wandb`, with the same id. `wandb sync`
+      joins them.
+
+    >>> sink = WandB("digits", keys=["loss", "val/*"])
+
+    Args:
+        project: The W&B project.
+        keys: Names or glob patterns of the keys to send. By default all, but `epoch` and
+            `elapsed_time` are sent only if they are named.
+        **init: Arguments for `wandb.init`. By default `name` is the name of the run's folder, `id`
+            the run's own, and `resume` is `"allow"`.
     """
 
     _package, _tracker = "wandb", "stoker.log.trackers.wandb:WandBTracker"

@@ -16,13 +16,30 @@ from stoker.sinks.visdom.worker import BackgroundWorker
 
 
 class Visdom(Sink):
-    """Shows the `keys` (all by default) on a Visdom server, in the environment `env`.
+    """Shows the curves and the latest media on a Visdom 0.2 or 0.3 server.
 
-    Each quantity gets a window, unless `win` names one for all the lines; other sinks may add
-    theirs to it. `legend` renames the lines: a name for each of the `keys`, or a dict. The loop
-    never waits for the server, and one that was down or restarted gets the whole log again::
+    It speaks HTTP, needs no package, and does not log in. A thread sends the data, so the loop
+    never waits. A server that is down costs one warning. When it answers again, or has been
+    restarted, it gets the whole curves, of up to 2,000 points, and the latest media. At its end, a
+    run waits for the server for up to 10 s, or for 2 s without an answer.
 
-        LogReport(to=[Visdom(keys=["loss", "val/loss"], win="loss", legend=["train", "val"])])
+    >>> sink = Visdom(keys=["loss", "val/loss"], win="loss", legend=["training", "validation"])
+
+    Args:
+        server: The address, which may include the port and a base path.
+        port: By default 8097.
+        env: The Visdom environment.
+        win: One window for all lines. Other sinks and processes may add lines of other names to
+            it, and the first one's labels stay. Media go to `win/key`, or to `win` if `keys` names
+            nothing else. By default each quantity and each media key has a window, up to 48 of
+            each, which is named after the run's folder, as in `digits/loss`.
+        x: The key on the x axis. By default it is `epoch` if there is a row per epoch, and
+            otherwise `iteration`.
+        title: By default the quantity.
+        xlabel: By default the key on the x axis.
+        ylabel: By default the quantity.
+        legend: Names for the lines: one for each of `keys`, or a dict by key. By default the keys.
+        keys: Names or glob patterns of the keys to show. By default all.
     """
 
     media_types = (Image, Vector, Histogram, Text)
