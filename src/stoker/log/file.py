@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path, PurePath
 from string import Formatter
-from typing import Any
 
 from stoker.log.rows import Row, encode
 from stoker.messages import describe
@@ -71,10 +70,10 @@ class LogFile:
     """
 
     def __init__(self, folder: RunFolder, name: LogName) -> None:
-        self._folder, self._name = folder, name
+        self._folder, self._names = folder, name
         self._as_lines = name.template.endswith(".jsonl")
         self._separator = b"\n" if self._as_lines else b",\n"
-        self._current: str | None = None
+        self.name: str | None = None
         self._body = bytearray()  # The rows, encoded once, with separators between them.
         self._written: int | None = None  # How much of it the current file holds, if known.
         self._synced = True
@@ -88,43 +87,41 @@ class LogFile:
         folder = self._folder
         names: list[str] = []
         for row in rows + dropped:
-            names.append(self._name.of(row, names[-1] if names else None))
+            names.append(self._names.of(row, names[-1] if names else None))
         kept = set(names[: len(rows)])
-        first_row = (rows or dropped)[:1]
-        is_foreign = bool(
-            names
-            and disk.exists(folder.path(names[0]))
-            and not self._begins_with(names[0], *first_row)
-        )
-        for name in {*names, *retry(lambda: self._name.found_in(folder.root), folder.root)}:
+        first_row, is_foreign = (rows or dropped)[:1], False
+        for name in {*names, *retry(lambda: self._names.found_in(folder.root), folder.root)}:
             if not first_row or not self._begins_with(name, *first_row):
+                is_foreign |= name in names[:1] and disk.exists(folder.path(name))
                 folder.set_aside(name)
             elif name in kept:
                 folder.keep(name)
             else:
                 disk.remove(folder.path(name))
 
-        self._current = names[len(rows) - 1] if rows else self._name.fixed
+        self.name = names[len(rows) - 1] if rows else self._names.fixed
         self._body = bytearray(self._separator.join(map(encode, rows)))
         self._written = None
-        self._write(sync=False)
+        self.flush(sync=False)
         return is_foreign
 
     def append(self, row: Row) -> None:
-        name = self._name.of(row, self._current)
-        if name != self._current:
-            self._write(sync=False)
-            self._current, self._written = name, None
+        name = self._names.of(row, self.name)
+        if name != self.name:
+            self.flush(sync=False)
+            self.name, self._written = name, None
         if self._body:
             self._body += self._separator
         self._body += encode(row)
         if not self._budget.spent:
             with self._budget:
-                self._write(sync=False)
+                self.flush(sync=False)
 
-    def flush(self) -> None:
-        """Put every row on the disk."""
-        self._write(sync=True)
+    def flush(self, sync: bool = True) -> None:
+        """Put every row in the file, and with `sync` on the disk."""
+        up_to_date = self._written == len(self._body) and (self._synced or not sync)
+        if (name := self.name) is not None and not up_to_date:
+            retry(lambda: self._attempt(name, sync), self._folder.path(name))
 
     def flush_if_cheap(self) -> None:
         """At a checkpoint, which has the rows itself. A resume knows the file by its first row."""
@@ -134,10 +131,6 @@ class LogFile:
             with self._budget:
                 self.flush()
 
-    @property
-    def name(self) -> str | None:
-        return self._current
-
     def _begins_with(self, name: str, row: Row) -> bool:
         """Whether the file is this run's: no other has the same `elapsed_time` in its first row."""
         expected = (b"" if self._as_lines else b"[\n") + encode(row)
@@ -145,11 +138,6 @@ class LogFile:
             return read_block(self._folder.path(name), 0, len(expected)) == expected
         except FileNotFoundError:
             return False
-
-    def _write(self, sync: bool) -> None:
-        up_to_date = self._written == len(self._body) and (self._synced or not sync)
-        if (name := self._current) is not None and not up_to_date:
-            retry(lambda: self._attempt(name, sync), self._folder.path(name))
 
     def _attempt(self, name: str, sync: bool) -> None:
         written, self._written = self._written, None  # After a failure, start from the top.
@@ -161,8 +149,8 @@ class LogFile:
                     file.flush()
                     os.fsync(file.fileno())
         else:
-            as_lines: list[Any] = [self._body, b"\n" if self._body else b""]
-            pieces: list[Any] = as_lines if self._as_lines else [b"[\n", self._body, b"\n]\n"]
+            end = b"\n" if self._body else b""
+            pieces = (self._body, end) if self._as_lines else (b"[\n", self._body, b"\n]\n")
             self._folder.write_with(name, lambda file: file.writelines(pieces), sync=sync)
             self._budget.charge(len(self._body) / _BYTES_PER_SECOND)
         self._written, self._synced = len(self._body), sync

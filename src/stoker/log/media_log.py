@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -33,14 +35,14 @@ class Entry(NamedTuple):
     end: int  # The offset in the file at which the entry ends.
 
 
+@dataclass
 class MediaLog:
     """Each entry is a line of JSON and then its payload. Without payloads the file is JSON Lines.
 
     Nothing of it is kept in memory. A kill can tear only the last entry, which is skipped.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def add(self, number: int, row: Row, payload: bytes = b"", **metadata: object) -> None:
         position = {key: row[key] for key in POSITION_KEYS if key in row}
@@ -82,12 +84,9 @@ class MediaLog:
 
 
 def _parse_metadata(line: bytes) -> dict[str, Any] | None:
-    try:
-        metadata = json.loads(line)
-    except ValueError:
-        return None
-    match metadata:
-        case {"row": int(), "key": str(), "kind": str()}:
-            size = metadata.get("size", 0)
-            return dict(metadata) if isinstance(size, int) and size >= 0 else None
+    with suppress(ValueError):
+        match json.loads(line):
+            case {"row": int(), "key": str(), "kind": str()} as metadata:
+                size = metadata.get("size", 0)
+                return dict(metadata) if isinstance(size, int) and size >= 0 else None
     return None

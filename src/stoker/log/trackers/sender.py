@@ -34,7 +34,7 @@ class Feed:
         return step_of(self.rows[0], self.taken)
 
     def take(self, now: float) -> Point:
-        step = step_of(row := self.rows.popleft(), self.taken)
+        step, row = self.next_step(), self.rows.popleft()
         self.taken += 1
         made_at = self._origin + seconds if (seconds := seconds_of(row)) else now
         return Point(step, min(made_at, now), self.numbers_of(row), {})
