@@ -247,3 +247,13 @@ def test_a_missing_client_is_named_even_beside_a_folder_of_its_name(name, tmp_pa
         patch.setattr(sys, "path", [str(tmp_path)])
         with pytest.raises(ModuleNotFoundError, match=f"pip install {name.lower()}"):
             getattr(sinks, name)()
+
+
+def test_a_picture_that_cannot_be_shown_is_named_and_costs_no_other_key(tracker):
+    values = {"empty": Image(np.ones((0, 5))), "picture": Image(np.ones((2, 2))), "loss": 3}
+    trainer = Engine(lambda batch: values, out="digits")
+    trainer.extend(LogReport(to=tracker.sink()))
+    with pytest.warns(UserWarning, match="'empty' cannot be shown.*no pixels"):
+        trainer.run([0])
+    run = tracker.runs()["digits"]
+    assert (run.curves["loss"], len(run.pictures)) == ([(1, 3)], 1)

@@ -1,13 +1,15 @@
 """The interface between a log and the places that its rows are sent to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
+from stoker.media import Media
 from stoker.messages import warn
+from stoker.reporting.keys import Keys
 from stoker.storage.folder import RunFolder
 from stoker.storage.record import RunRecord, RunStatus
 
@@ -135,6 +137,25 @@ class SinkWarnings:
         if topic not in self.topics:
             self.topics.add(topic)
             warn(f"the sink {self._name} {problem}")
+
+
+def split_media(
+    row: Row, types: tuple[type, ...], keys: Keys, encode: Callable[[Any], Any]
+) -> tuple[Row, dict[str, Any], Exception | None]:
+    """The row without media, those that a sink shows in encoded form, and any failure to encode.
+
+    The sink raises that last, so that it costs no other key.
+    """
+    plain, media, failure = {}, {}, None
+    for key, value in row.items():
+        if not isinstance(value, Media):
+            plain[key] = value
+        elif isinstance(value, types) and key in keys:
+            try:
+                media[key] = encode(value)
+            except Exception as error:
+                failure = ValueError(f"{key!r} cannot be shown: {error}")
+    return plain, media, failure
 
 
 def require_package(sink: Sink, package: str) -> None:

@@ -1,5 +1,6 @@
 """Writes each key to a file of its own."""
 
+import io
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -173,7 +174,8 @@ class DataFiles(FileSink):
         self._save(path, lines)
 
     def _save(self, path: Path, lines: NDArray[Any]) -> None:
-        self._folder.write_with(path, lambda file: np.save(file, lines), sync=False)
+        np.save(content := io.BytesIO(), lines)  # Its own writes to a file fail without an errno.
+        self._replace(path, content.getvalue())
 
     def _is_taken(self, name: str, content: bytes) -> bool:
         """The same file is one that a killed run had taken back, but not yet from its bucket."""

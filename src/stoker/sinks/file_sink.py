@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
-from stoker.media import Media
+from stoker.log.sink import Run, Sink, split_media
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.storage.budget import TimeBudget
@@ -50,14 +49,8 @@ class FileSink(Sink):
             if time.perf_counter() >= self._next_write:
                 self._update({})
             return
-        self._rows.append({key: v for key, v in row.items() if not isinstance(v, Media)})
-        media, failure = {}, None
-        for key, value in row.items():
-            if isinstance(value, self.media_types) and key in self._keys:
-                try:
-                    media[key] = self._encode(value)
-                except Exception as error:  # The rest of the row is still written.
-                    failure = ValueError(f"{key!r} cannot be shown: {error}")
+        plain, media, failure = split_media(row, self.media_types, self._keys, self._encode)
+        self._rows.append(plain)
         if media or time.perf_counter() >= self._next_write:
             self._update(media)
         if failure is not None:

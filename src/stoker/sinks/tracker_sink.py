@@ -11,10 +11,10 @@ from typing import Any
 
 from stoker.log.formatting import utf8
 from stoker.log.rows import NUMBER_TYPES, Row, as_float, step_of
-from stoker.log.sink import Run, Sink, SinkWarnings, require_package
+from stoker.log.sink import Run, Sink, SinkWarnings, require_package, split_media
 from stoker.log.trackers.sender import MEDIA_BYTES, Feed, Sender
 from stoker.log.trackers.tracker import Point
-from stoker.media import Histogram, Image, Media, Text, Vector, kind_of
+from stoker.media import Histogram, Image, Text, Vector
 from stoker.messages import printable, say
 from stoker.plotting.columns import is_wanted
 from stoker.reporting.keys import Keys, KeysLike
@@ -123,19 +123,16 @@ class TrackerSink(Sink):
         raise NotImplementedError
 
     def _add_mixed(self, sender: Sender, row: Row) -> None:
-        keys = [key for key, value in row.items() if isinstance(value, Media)]
-        media, size = {}, 0
-        try:
-            for key in filter(self._keys.__contains__, keys):
-                media[key] = kind_of(row[key]), (data := _plain(row[key]))
-                size += getattr(data, "nbytes", len(data)) + _BYTES_AROUND_MEDIA
-        finally:  # The rest of the row is still sent.
-            plain = {key: value for key, value in row.items() if key not in keys} if keys else row
-            if media:
-                point = Point(step_of(row, self._count - 1), time.time(), {}, media)
-                sender.add_with_media(self._feed, plain, point, size)
-            else:
-                sender.add(self._feed, plain)
+        plain, media, failure = split_media(row, self.media_types, self._keys, _encode)
+        if media:
+            point = Point(step_of(row, self._count - 1), time.time(), {}, media)
+            sizes = (getattr(data, "nbytes", len(data)) for _, data in media.values())
+            size = sum(sizes) + _BYTES_AROUND_MEDIA * len(media)
+            sender.add_with_media(self._feed, plain, point, size)
+        else:
+            sender.add(self._feed, row if len(plain) == len(row) else plain)
+        if failure is not None:
+            raise failure
 
     def _numbers_of(self, row: Row) -> dict[str, float]:
         """Called in the sender's thread, while a handler may still edit the row."""
@@ -158,14 +155,16 @@ def _longest_wait() -> float:
     return float(seconds)
 
 
-def _plain(value: Any) -> Any:
-    """A copy on the CPU that can be read without torch."""
+def _encode(value: Image | Vector | Histogram | Text) -> tuple[str, Any]:
+    """Its kind, and a copy on the CPU that can be read without torch."""
     if isinstance(value, Image):
         pixels = value.pixels()
-        return (pixels[..., 0] if pixels.shape[2] == 1 else pixels).copy()
+        return "Image", (pixels[..., 0] if pixels.shape[2] == 1 else pixels).copy()
     if isinstance(value, Histogram):
-        return [each.tolist() for each in value.bins()]
-    return utf8(value.value).decode() if isinstance(value, Text) else value.numpy().copy()
+        return "Histogram", [each.tolist() for each in value.bins()]
+    if isinstance(value, Text):
+        return "Text", utf8(value.value).decode()
+    return "Vector", value.numpy().copy()
 
 
 def _short(reason: str) -> str:
