@@ -197,3 +197,28 @@ def test_reading_and_drawing_a_run_imports_no_torch(tmp_path):
     kinds = {slide["kind"] for slide in page_data(tmp_path / "page.html")["slides"]}
     assert kinds == {"Image", "Vector", "Histogram", "Text"}
     assert matplotlib.image.imread("figure.png").std() > 0
+
+
+def test_too_many_panels_for_a_picture_are_said(in_a_folder, monkeypatch, capsys):
+    monkeypatch.setattr("stoker.plotting.figure.render_figure", lambda *_: b"")
+    in_a_folder("wide", [{f"key{n}": 1 for n in range(25)}])
+    assert main(["report", "wide", "-o", "a.png"]) == 0
+    assert "24 of 25 panels. Pick some with --keys" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--epochs", "--epoch-length"])
+def test_verify_refuses_a_run_that_is_too_short_to_interrupt(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["verify", flag, "1", "--", "true"])
+    assert f"{flag}: '1' is not a whole number from 2 up" in capsys.readouterr().err
+
+
+def test_a_page_shows_no_file_from_outside_the_folder_of_its_index(tmp_path):
+    job(tmp_path / "run", sinks.DataFiles(keys="sample"))[0].run([0])
+    assert main(["report", "run"]) == 0
+    assert len(page_data(tmp_path / "report.html")["slides"]) == 1
+    (tmp_path / "notes.txt").write_text("private")
+    index = tmp_path / "run/data/.index.jsonl"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"copy": "../../notes.txt"}) + "\n")
+    assert main(["report", "run"]) == 0
+    assert page_data(tmp_path / "report.html")["slides"] == []

@@ -157,3 +157,12 @@ def test_too_many_panels_are_cut_with_a_warning(tmp_path, figures):
 def test_bad_arguments_fail_on_attaching(make, fix):
     with pytest.raises((TypeError, ValueError), match=fix):
         echo().extend(LogReport(log_name=None, to=make()))
+
+
+def test_too_many_panels_cost_one_warning_at_the_users_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.sinks.plot.render_figure", lambda *_: b"")
+    trainer = Engine(lambda batch: {f"key{n}": batch for n in range(25)}, out=tmp_path)
+    trainer.extend(LogReport(to=sinks.Plot()))
+    with pytest.warns(UserWarning, match="only 24 of 25 panels.*keys=") as caught:
+        trainer.run([1], max_epochs=2)
+    assert [warning.filename for warning in caught] == [__file__]

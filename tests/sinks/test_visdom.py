@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import http.server
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from sink_parts import ODD_KEYS, job, pixels_of
 
 from stoker import Engine, Events, sinks
 from stoker.extensions import Evaluate, LogReport
-from stoker.media import Text
+from stoker.media import Image, Text
 from stoker.sinks.visdom import worker
 
 START = """
@@ -306,3 +307,34 @@ def test_the_port_may_be_part_of_the_address(server, env):
 def test_bad_arguments_are_refused_at_once(options, fix):
     with pytest.raises((TypeError, ValueError), match=fix):
         sinks.Visdom(**options)
+
+
+@pytest.mark.parametrize(
+    ("values", "problem"),
+    [
+        (lambda: {f"key{n}": 1 for n in range(49)}, "only the first 48 windows.*keys="),
+        (lambda: {"empty": Image(np.ones((0, 5)))}, "cannot show 'empty'.*no pixels"),
+    ],
+)
+def test_what_cannot_be_shown_is_warned_about(values, problem, env):
+    trainer = Engine(lambda batch: values())
+    trainer.extend(LogReport(log_name=None, to=env.sink()))
+    with pytest.warns(UserWarning, match=problem):
+        trainer.run([0])
+
+
+@pytest.mark.parametrize(("status", "cause"), [(200, "no Visdom server"), (401, "wants a login")])
+def test_another_kind_of_server_is_told_from_one_that_is_down(status, cause):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response_only(status)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            with pytest.warns(UserWarning, match=cause):
+                validated(sinks.Visdom("127.0.0.1", server.server_port)).run([0])
+        finally:
+            server.shutdown()

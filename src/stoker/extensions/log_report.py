@@ -281,7 +281,7 @@ class LogReport(Extension):
         values[name] = values.pop(key)
         if key not in self._renamed:
             self._renamed.add(key)
-            warn(f"rows have their own {key!r}, so the reported one is logged as {name!r}.")
+            warn(f"LogReport sets {key!r} itself, so the reported value is logged as {name!r}.")
 
     def _note_epoch_end(self, engine: Engine) -> None:
         engine.run_record.note_epoch_end(engine.state.iteration)

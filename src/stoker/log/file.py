@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from string import Formatter
 
 from stoker.log.rows import Row, encode
-from stoker.messages import describe
+from stoker.messages import describe, suggestion
 from stoker.storage import disk
 from stoker.storage.blocks import read_block
 from stoker.storage.budget import TimeBudget
@@ -51,9 +51,9 @@ class LogName:
         except KeyError as error:
             if previous is not None:
                 return previous
-            raise ValueError(
-                f"log_name= is {self.template!r}, but the row has no {error}. It has {list(row)}."
-            ) from None
+            problem = f"log_name= is {self.template!r}, but the row has no {error}."
+            known = f"It has {list(row)}.{suggestion(error.args[0], row)}"
+            raise ValueError(f"{problem} {known}") from None
 
     def found_in(self, folder: Path) -> list[str]:
         """The files in the folder whose names fit the template."""

@@ -189,9 +189,9 @@ class SinkManager:
             saved = states.get(key, [None] * len(group))
             if len(saved) != len(group):
                 warn(
-                    f"the sinks {[each.name for each in group]} start without their state: "
-                    f"{len(saved)} had the state_key {key!r} when the log was saved. Give a sink "
-                    "that you add or remove a state_key of its own."
+                    f"the sinks {[each.name for each in group]} start without their state, since "
+                    f"the number of sinks with the state_key {key!r} has changed from {len(saved)} "
+                    f"to {len(group)}. Give a sink that you add or remove a state_key of its own."
                 )
                 continue
             for each, state in zip(group, saved, strict=True):

@@ -57,8 +57,8 @@ class Message(FileSink):
             logger.setLevel(logger.level or logging.INFO)
         if logger is not None and not callable(getattr(logger, "info", None)):
             raise TypeError(
-                f"logger= is {describe(logger)}, not a logger. For a file write "
-                'Message(filename="train.log"), and to pick what is said Message(keys=["loss"]).'
+                f"logger= is {describe(logger)}, not a logger. For a file, write "
+                'Message(filename="train.log"). To pick keys, write Message(keys=["loss"]).'
             )
         self._logger: Any = logger
         self._last_keys: tuple[str, ...] = ()

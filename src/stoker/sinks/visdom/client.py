@@ -34,7 +34,7 @@ class Client:
         if port is not None and not (str(port).isdecimal() and 0 < (port := int(port)) < 65536):
             raise ValueError(f"port= is {describe(port)}, not a number from 1 to 65535.")
         if own_port and port and own_port != port:
-            raise ValueError(f"server= has the port {own_port}, not port={port}. Give only one.")
+            raise ValueError(f"server= has port {own_port}, but port= is {port}. Give only one.")
         self._host, self._port = parts.hostname, port or own_port or _DEFAULT_PORT
         self._is_secure, self._base = parts.scheme == "https", parts.path.rstrip("/")
         self.address, self.env = f"{self._host}:{self._port}{self._base}", env

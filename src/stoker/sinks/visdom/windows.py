@@ -156,5 +156,5 @@ class Windows:
 
     def _limited(self, names: list[str]) -> list[str]:
         if len(names) > _MAX_WINDOWS:
-            self.problems.add(f"shows only {_MAX_WINDOWS} windows of a kind. Pick some with keys=.")
+            self.problems.add(f"shows only the first {_MAX_WINDOWS} windows. Pick some with keys=.")
         return names[:_MAX_WINDOWS]
