@@ -112,9 +112,9 @@ def _fonts_for(characters: frozenset[str], families: tuple[str, ...]) -> tuple[l
 
 def _tick_text(tick: float, position: object) -> str:
     """In full, since matplotlib would write a common factor where the legend is."""
-    if not tick or 1e-4 <= abs(tick) < 1e6:
-        return f"{tick + 0:.9g}"
-    return np.format_float_scientific(tick, 7, trim="-", exp_digits=1)
+    if 1e-4 <= abs(tick) < 1e6:
+        return f"{tick:.9g}"
+    return np.format_float_scientific(tick, 7, trim="-", exp_digits=1) if tick else "0"
 
 
 def _draw(axes: "Axes", curves: list[Curve], label_of: Callable[[str], str]) -> None:
