@@ -2,10 +2,10 @@
 
 import csv
 import io
-import itertools
 import json
 import os
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from stoker.arguments import file_name
@@ -17,12 +17,18 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 class CSV(FileSink):
-    """Writes `epoch`, `iteration` and the `keys` (all by default) to `out/filename`, in full.
+    """Writes the log as one table in UTF-8, with `epoch` and `iteration` first, and no media.
 
-    A key that first appears late gets its column, with empty cells above. Text that a spreadsheet
-    would take for a formula gets an apostrophe in front::
+    Numbers are written in full. A key that first appears late gets its column, with empty cells
+    above. Text that begins with `=`, `+`, `-` or `@` gets an apostrophe in front, so that a
+    spreadsheet does not run it as a formula.
 
-        LogReport(to=[CSV("validation.csv", keys="val/*")])
+    >>> from stoker.extensions import LogReport
+    >>> log = LogReport(to=[CSV("validation.csv", keys="val/*")])
+
+    Args:
+        filename: A file in the run's folder.
+        keys: Names or glob patterns of the keys to write. By default all.
     """
 
     def __init__(
@@ -32,19 +38,14 @@ class CSV(FileSink):
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
         if not first:
-            self._columns: list[str] = []
-            self._seen: set[str] = set()
-        keys = dict.fromkeys(itertools.chain.from_iterable(self._rows[first:]))
-        new = [key for key in keys if key not in self._seen]
-        self._seen.update(new)
-        added = shown_keys(new, self._keys)
-        self._columns += added
-        if first and not added and self._path.exists():
+            self._columns: dict[str, None] = {}
+        width, keys = len(self._columns), dict.fromkeys(chain.from_iterable(self._rows[first:]))
+        self._columns |= dict.fromkeys(shown_keys(keys, self._keys))
+        if first and len(self._columns) == width and self._path.exists():
             with open(self._path, "ab") as file:
                 file.write(self._lines(first))
         else:
-            with self._folder.write(self.output_name, sync=False) as table:
-                table.writelines([_encoded([map(_cell, self._columns)]), self._lines(0)])
+            self._replace(self.output_name, _encoded([map(_cell, self._columns)]) + self._lines(0))
 
     def _lines(self, first: int) -> bytes:
         return _encoded(

@@ -1,11 +1,11 @@
 """The base classes of the sinks that keep files in step with the log."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
-from stoker.media import Media
+from stoker.log.sink import Run, Sink, split_media
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.storage.budget import TimeBudget
@@ -49,14 +49,8 @@ class FileSink(Sink):
             if time.perf_counter() >= self._next_write:
                 self._update({})
             return
-        self._rows.append({key: v for key, v in row.items() if not isinstance(v, Media)})
-        media, failure = {}, None
-        for key, value in row.items():
-            if isinstance(value, self.media_types) and key in self._keys:
-                try:
-                    media[key] = self._encode(value)
-                except Exception as error:  # The rest of the row is still written.
-                    failure = ValueError(f"{key!r} cannot be shown: {error}")
+        plain, media, failure = split_media(row, self.media_types, self._keys, self._encode)
+        self._rows.append(plain)
         if media or time.perf_counter() >= self._next_write:
             self._update(media)
         if failure is not None:
@@ -95,6 +89,9 @@ class FileSink(Sink):
     def _append(self, first: int, media: dict[str, Any]) -> None:
         """Write the rows from index `first` on. The encoded `media` belong to the last one."""
         raise NotImplementedError
+
+    def _replace(self, name: str | Path, content: bytes) -> None:
+        self._folder.write_with(name, lambda file: file.write(content), sync=False)
 
     def _write_pending(self, media: dict[str, Any]) -> None:
         if not self._was_opened or self._written == len(self._rows):
@@ -158,8 +155,7 @@ class ChartSink(FileSink):
         if self._is_stale:
             self._is_stale = False
             if (content := retry(self._render, self._path)) is not None:
-                with self._folder.write(self.output_name, sync=False) as file:
-                    file.write(content)
+                self._replace(self.output_name, content)
 
     def _render(self) -> bytes | None:
         """The file's contents, or None if there is nothing to draw."""

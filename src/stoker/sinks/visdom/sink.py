@@ -6,9 +6,9 @@ from typing import Any
 
 from stoker.arguments import check_texts
 from stoker.log.rows import Row
-from stoker.log.sink import Run, Sink
+from stoker.log.sink import Run, Sink, SinkWarnings
 from stoker.media import Histogram, Image, Text, Vector
-from stoker.messages import describe, warn
+from stoker.messages import describe
 from stoker.reporting.keys import Keys, KeysLike
 from stoker.sinks.visdom.client import Client
 from stoker.sinks.visdom.windows import Style, Windows
@@ -16,13 +16,30 @@ from stoker.sinks.visdom.worker import BackgroundWorker
 
 
 class Visdom(Sink):
-    """Shows the `keys` (all by default) on a Visdom server, in the environment `env`.
+    """Shows the curves and the latest media on a Visdom 0.2 or 0.3 server.
 
-    Each quantity gets a window, unless `win` names one for all the lines; other sinks may add
-    theirs to it. `legend` renames the lines: a name for each of the `keys`, or a dict. The loop
-    never waits for the server, and one that was down or restarted gets the whole log again::
+    It speaks HTTP, needs no package, and does not log in. A thread sends the data, so the loop
+    never waits. A server that is down costs one warning. When it answers again, or has been
+    restarted, it gets the whole curves, of up to 2,000 points, and the latest media. At its end, a
+    run waits for the server for up to 10 s, or for 2 s without an answer.
 
-        LogReport(to=[Visdom(keys=["loss", "val/loss"], win="loss", legend=["train", "val"])])
+    >>> sink = Visdom(keys=["loss", "val/loss"], win="loss", legend=["training", "validation"])
+
+    Args:
+        server: The address, which may include the port and a base path.
+        port: By default 8097.
+        env: The Visdom environment.
+        win: One window for all lines. Other sinks and processes may add lines of other names to
+            it, and the first one's labels stay. Media go to `win/key`, or to `win` if `keys` names
+            nothing else. By default each quantity and each media key has a window, up to 48 of
+            each, which is named after the run's folder, as in `digits/loss`.
+        x: The key on the x axis. By default it is `epoch` if there is a row per epoch, and
+            otherwise `iteration`.
+        title: By default the quantity.
+        xlabel: By default the key on the x axis.
+        ylabel: By default the quantity.
+        legend: Names for the lines: one for each of `keys`, or a dict by key. By default the keys.
+        keys: Names or glob patterns of the keys to show. By default all.
     """
 
     media_types = (Image, Vector, Histogram, Text)
@@ -51,7 +68,7 @@ class Visdom(Sink):
         self.key_patterns = (self._keys.patterns or ["*"]) + renamed
         self._worker: BackgroundWorker | None = None
         self._windows = Windows(self._client, self._style, self._keys, [])
-        self._warned: set[str] = set()
+        self._warnings = SinkWarnings("Visdom")
 
     def __call__(self, row: Row) -> None:
         self._windows.add(row)
@@ -67,7 +84,7 @@ class Visdom(Sink):
         )
         self._windows.is_current = False
         self._windows = Windows(self._client, self._style, self._keys, rows)
-        self._warned.clear()
+        self._warnings.topics.clear()
         if rows:
             self._started_worker().wake()
 
@@ -89,23 +106,18 @@ class Visdom(Sink):
     def _warn_of_problems(self, has_ended: bool) -> None:
         problems = self._windows.problems
         while problems:
-            self._warn_once(problem := problems.pop(), problem)
+            self._warnings.give(problem := problems.pop(), problem)
         if self._worker is not None and (failure := self._worker.failure) is not None:
             outlook = (
                 "The run has ended, so its last rows may be missing there. The log has them."
                 if has_ended
                 else "The run goes on, and the server gets all rows once it answers."
             )
-            self._warn_once(
+            self._warnings.give(
                 "down",
                 f"cannot reach its server at {self._client.address}: {failure}. {outlook} A server "
                 "is started with: python -m visdom.server",
             )
-
-    def _warn_once(self, topic: str, problem: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(f"the sink Visdom {problem}")
 
 
 def _legend(legend: Any, keys: Keys) -> dict[str, str] | list[str]:
