@@ -1,7 +1,7 @@
 """Checks that lengths, inputs and states belong together."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,18 +50,12 @@ def recorded_lengths(input: Tensor, lengths: Any, batch_first: bool) -> Tensor:
     """
     # The tracer warns when values are read, but these are only checked, and not recorded.
     with warnings.catch_warnings(action="ignore"):
-        listed = isinstance(lengths, list | tuple)
-        is_constant = not isinstance(lengths, Tensor) and not (
-            listed and any(isinstance(each, Tensor | torch.SymInt) for each in lengths)
-        )
+        parts = lengths if isinstance(lengths, list | tuple) else [lengths]
+        is_constant = not any(isinstance(each, Tensor | torch.SymInt) for each in parts)
         if is_constant or is_jit_tracing():
             fitting_lengths(input, lengths, batch_first)
-        if isinstance(lengths, Tensor):
-            tensor = lengths
-        elif is_constant or not isinstance(lengths[0], Tensor):
-            tensor = torch.tensor(lengths)
-        else:
-            tensor = torch.stack(lengths)
+        if not isinstance(tensor := lengths, Tensor):
+            tensor = torch.stack(lengths) if torch.is_tensor(parts[0]) else torch.tensor(lengths)
     if is_constant:
         warn(
             f"lengths is {describe(lengths)}, so the exported or traced model will use these "
@@ -77,7 +71,7 @@ def recorded_lengths(input: Tensor, lengths: Any, batch_first: bool) -> Tensor:
 
 def check_features(module: RNNBase, data: Tensor, dimensions: int) -> None:
     """Raises unless padded input (3 dimensions) or packed data (2) fits the first layer."""
-    if data.dim() != dimensions or data.shape[-1] != module.input_size:
+    if not is_jit_tracing() and (data.dim() != dimensions or data.shape[-1] != module.input_size):
         sizes = "batch, time" if module.batch_first else "time, batch"
         what, sizes = ("input", sizes) if dimensions == 3 else ("packed data", "steps")
         fix = "" if data.is_floating_point() else " Pass token ids through an Embedding first."
@@ -87,7 +81,7 @@ def check_features(module: RNNBase, data: Tensor, dimensions: int) -> None:
         )
 
 
-def check_like(given: Tensor, weight: Tensor, name: str) -> None:
+def _check_like(given: Tensor, weight: Tensor, name: str) -> None:
     """Raises unless a tensor is on the weights' device, and of a dtype that works with them."""
     if given.device != weight.device:
         raise ValueError(
@@ -113,8 +107,15 @@ def refuse_lengths_as_state(hx: object) -> None:
         )
 
 
-def given_state(module: RNNBase, hx: Any, shapes: list[tuple[int, int, int]]) -> State:
-    """Returns `hx` as a tuple, and raises unless its parts have these shapes."""
+def initial_state(module: RNNBase, input: Tensor, hx: Any, batch: int) -> State:
+    """`hx` as a tuple, or zeros. Raises unless it and the input suit the module's weights."""
+    weight, rows = cast(Tensor, module.weight_ih_l0), module.num_layers * (1 + module.bidirectional)
+    _check_like(input, weight, "the input")
+    shapes = [(rows, batch, module.proj_size or module.hidden_size)]
+    if module.mode == "LSTM":
+        shapes.append((rows, batch, module.hidden_size))
+    if hx is None:
+        return tuple(map(input.new_zeros, shapes))
     state = tuple(hx) if len(shapes) == 2 and isinstance(hx, list | tuple) else (hx,)
     if len(state) != len(shapes) or not all(isinstance(part, Tensor) for part in state):
         expected = "a pair of tensors (h_0, c_0)" if len(shapes) == 2 else "one tensor, h_0"
@@ -125,4 +126,5 @@ def given_state(module: RNNBase, hx: Any, shapes: list[tuple[int, int, int]]) ->
                 f"{name} has shape {tuple(part.shape)}, not {shape}: (layers * directions, "
                 "batch, features), whatever batch_first is."
             )
+        _check_like(part, weight, "hx")
     return state

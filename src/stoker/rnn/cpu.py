@@ -3,7 +3,6 @@
 No choice depends on a timing, so a run gives the same results every time.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.nn import RNNBase
 
 from stoker.rnn import fused, internals, stepping
 from stoker.rnn.layout import Layout, gather
-from stoker.rnn.torch_ops import Result, State, Weights, run_layers
+from stoker.rnn.torch_ops import Layer, Result, State, Weights, run_directions, run_layers
 
 # A step with fewer multiplications loses more by converting to bfloat16 than it gains.
 _LEAST_WORK_FOR_BFLOAT16 = 2e6
@@ -65,15 +64,7 @@ def run_packed(module: RNNBase, data: Tensor, layout: Layout, state: State) -> R
         matmul_dtype = state[0].dtype if is_small or module.proj_size else dtype
         return stepping.run(module.mode, data, layout, state, weights.to(matmul_dtype))
 
-    def run_layer(data: Tensor, state: State, weights: list[Weights]) -> Result:
-        if not module.bidirectional:
-            return run_direction(data, state, weights[0])
-        states = zip(*(part.chunk(2) for part in state), strict=True)
-        output, final = run_direction(data, next(states), weights[0])
-        reverse, first = run_direction(gather(data, layout.reversed), next(states), weights[1])
-        output = torch.cat([output, gather(reverse, layout.reversed)], 1)
-        return output, tuple(map(torch.cat, zip(final, first, strict=True)))
-
+    run_layer = partial(run_directions, run_direction, lambda rows: gather(rows, layout.reversed))
     return _with_casts(module, data, state, partial(run_layers, module, data, layer=run_layer))
 
 
@@ -84,7 +75,7 @@ def _matmul_dtype(data: Tensor) -> torch.dtype:
     return data.dtype if data.dtype.itemsize > 4 else torch.bfloat16 if is_fast else torch.float32
 
 
-def _with_casts(module: RNNBase, data: Tensor, state: State, run: Callable[..., Result]) -> Result:
+def _with_casts(module: RNNBase, data: Tensor, state: State, run: Layer) -> Result:
     """Calls `run` without autocast on a full-precision state. Casts its results as torch would."""
     dtypes = [data.dtype] * len(state)
     if data.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):

@@ -1,17 +1,17 @@
 """torch's recurrent modules, with `lengths=`, a fast packed path on the CPU, and export."""
 
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
 
-from stoker.rnn import checks, cpu, graph_layers, graph_packing, internals, packing
+from stoker.rnn import checks, cpu, graph, internals, packing
 from stoker.rnn.layout import Layout, on_device_of
 from stoker.rnn.packing import Lengths
-from stoker.rnn.torch_ops import Result, State
-from stoker.rnn.tracing import fx_tracer, is_jit_tracing, is_recording
+from stoker.rnn.torch_ops import Result, State, run_operator
+from stoker.rnn.tracing import fx_tracer, is_recording
 
 
 class _Recurrent(nn.RNNBase):
@@ -65,17 +65,15 @@ class _Recurrent(nn.RNNBase):
 
     def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
         data, batch_sizes, order, ranks = input
-        if not is_jit_tracing():
-            checks.check_features(self, data, 2)
+        checks.check_features(self, data, 2)
         if is_recording() or internals.is_in_func_transform():
-            steps = getattr(batch_sizes, "padded_steps", None)
-            padded, lengths = graph_packing.pad(input, steps, 0)
-            state = self._initial_state(padded, hx, padded.shape[1])
-            padded, final = graph_layers.run(self, padded, lengths, state)
-            data = graph_packing.packed_data(padded, lengths, order)
+            padded, lengths = graph.pad(input, getattr(batch_sizes, "padded_steps", None), 0)
+            state = checks.initial_state(self, padded, hx, padded.shape[1])
+            padded, final = graph.run(self, padded, lengths, state)
+            data = graph.packed_data(padded, lengths, order)
         else:
             layout = packing.layout_of(input)
-            state = self._initial_state(data, hx, layout.batch)
+            state = checks.initial_state(self, data, hx, layout.batch)
             if layout.batch == 1:
                 order = ranks = None
             data, final = self._run(data, layout, state if hx is None else _reordered(state, order))
@@ -83,18 +81,20 @@ class _Recurrent(nn.RNNBase):
         return input._replace(data=data), final
 
     def _forward_padded(self, input: Tensor, hx: Any, lengths: Lengths) -> Result:
-        if not is_jit_tracing():
-            checks.check_features(self, input, 3)
+        checks.check_features(self, input, 3)
         if is_recording():
             lengths = checks.recorded_lengths(input, lengths, self.batch_first)
             return self._forward_graph(input, hx, lengths)
         values = checks.fitting_lengths(input, lengths, self.batch_first)
-        if not any(values):
-            return self._forward_empty(input, hx, len(values))
-        if internals.is_in_func_transform():
+        if any(values) and internals.is_in_func_transform():
             return self._forward_graph(input, hx, input.new_tensor(values, dtype=torch.int64))
+        initial = checks.initial_state(self, input, hx, len(values))
+        if not any(values):  # A sequence of one step is added and dropped, for the backward pass.
+            state = [pad(part, (0, 0, 0, 1)) for part in initial]
+            input, hx = pad(input, (0, 0, 0, 1, 0, 1)), state if self.mode == "LSTM" else state[0]
+            output, final = self._forward_padded(input, hx, [*values, 1])
+            return output[:-1, :-1].contiguous(), tuple(part[:, :-1].contiguous() for part in final)
 
-        initial = self._initial_state(input, hx, len(values))
         time_major = input.transpose(0, 1) if self.batch_first else input
         if done := cpu.run_padded(self, time_major, values, initial):
             return done[0].transpose(0, 1).contiguous() if self.batch_first else done[0], done[1]
@@ -110,17 +110,6 @@ class _Recurrent(nn.RNNBase):
             final = tuple(old.to(new.dtype).index_copy(1, alive, new) for old, new in pairs)
         return packing.to_padded(data, layout, order, len(time_major), self.batch_first), final
 
-    def _forward_empty(self, input: Tensor, hx: Any, batch: int) -> Result:
-        """For a batch with no real step. One step is run and dropped, for the backward pass."""
-        initial = self._initial_state(input, hx, batch)
-        blank = pad(input.flatten(0, 1)[:0], (0, 0, 0, 1))
-        data, final = self._run(blank, Layout((1,)), self._initial_state(input, None, 1))
-        output = pad(data[:0], (0, 0, 0, input.shape[:2].numel()))
-        return output.view(*input.shape[:2], data.shape[1]), tuple(
-            torch.cat([old.to(new.dtype), new[:, :0]], 1)
-            for old, new in zip(initial, final, strict=True)
-        )
-
     def _forward_onnx(self, input: Tensor, hx: Any) -> Result:
         """For the export to ONNX of an input without lengths, which may be unbatched."""
         if input.dim() != 2:
@@ -133,23 +122,9 @@ class _Recurrent(nn.RNNBase):
 
     def _forward_graph(self, input: Tensor, hx: Any, lengths: Tensor | None) -> Result:
         input = input.transpose(0, 1) if self.batch_first else input
-        state = self._initial_state(input, hx, input.shape[1])
-        output, final = graph_layers.run(self, input, lengths, state)
+        state = checks.initial_state(self, input, hx, input.shape[1])
+        output, final = graph.run(self, input, lengths, state)
         return output.transpose(0, 1).contiguous() if self.batch_first else output, final
-
-    def _initial_state(self, input: Tensor, hx: Any, batch: int) -> State:
-        weight = cast(Tensor, self.weight_ih_l0)
-        checks.check_like(input, weight, "the input")
-        rows = self.num_layers * (1 + self.bidirectional)
-        shapes = [(rows, batch, self.proj_size or self.hidden_size)]
-        if self.mode == "LSTM":
-            shapes.append((rows, batch, self.hidden_size))
-        if hx is None:
-            return tuple(map(input.new_zeros, shapes))
-        state = checks.given_state(self, hx, shapes)
-        for part in state:
-            checks.check_like(part, weight, "hx")
-        return state
 
     def _run(self, data: Tensor, layout: Layout, state: State) -> Result:
         """Runs over packed data. The states are in its order."""
@@ -157,18 +132,15 @@ class _Recurrent(nn.RNNBase):
         is_dense = layout.has_equal_lengths and is_float32 and cpu.has_fused_lstm(self, data)
         if not is_dense and cpu.can_run(data) and cpu.is_faster(layout):
             return cpu.run_packed(self, data, layout, state)
-        operator = getattr(torch, self.mode.lower())
-        hx, weights = state if self.mode == "LSTM" else state[0], internals.flat_weights(self)
         settings = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
-        if is_dense:
-            dense = data.view(layout.steps, layout.batch, -1)
-            output, *final = operator(dense, hx, weights, *settings, False)
-            # oneDNN keeps its output for the backward pass, and the caller may change ours.
-            output = (output.clone() if output.requires_grad else output).flatten(0, 1)
-        else:
+        arguments = internals.flat_weights(self), *settings
+        if not is_dense:
             batch_sizes = torch.from_numpy(layout.batch_sizes)
-            output, *final = operator(data, batch_sizes, hx, weights, *settings)
-        return output, tuple(final)
+            return run_operator(self.mode, data, state, batch_sizes, *arguments)
+        dense = data.view(layout.steps, layout.batch, -1)
+        output, final = run_operator(self.mode, dense, state, None, *arguments)
+        # oneDNN keeps its output for the backward pass, and the caller may change ours.
+        return (output.clone() if output.requires_grad else output).flatten(0, 1), final
 
 
 def _reordered(state: State, order: Tensor | None) -> State:

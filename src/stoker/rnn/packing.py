@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker.messages import describe
-from stoker.rnn import graph_packing
+from stoker.rnn import graph
 from stoker.rnn.checks import check_padded, fitting_lengths, recorded_lengths
 from stoker.rnn.layout import Indices, Layout, gather, on_device_of
 from stoker.rnn.tracing import is_recording, leaf_function
@@ -35,7 +35,7 @@ def pack_padded_sequence(
     if is_recording():
         lengths = recorded_lengths(input, lengths, batch_first)
         padded = input.transpose(0, 1) if batch_first else input
-        return graph_packing.pack(padded, lengths, _always_sorts(enforce_sorted))
+        return graph.pack(padded, lengths, enforce_sorted)
     values = fitting_lengths(input, lengths, batch_first)
     order = _packing_order(values, enforce_sorted, "lengths[{}] is")
     layout = Layout.from_lengths(values)
@@ -53,7 +53,7 @@ def pack_sequence(
     """
     tensors = list(sequences)
     if is_recording():
-        return graph_packing.pack_list(tensors, _always_sorts(enforce_sorted))
+        return graph.pack_list(tensors, enforce_sorted)
     for index, each in enumerate(tensors):
         if not isinstance(each, Tensor) or not each.dim():
             raise TypeError(
@@ -92,7 +92,7 @@ def pad_packed_sequence(
             fix = "A layer returns (output, state): pass the output alone."
         raise TypeError(f"sequence is {describe(sequence)}, not a PackedSequence. {fix}")
     if is_recording():
-        padded, lengths = graph_packing.pad(sequence, total_length, padding_value)
+        padded, lengths = graph.pad(sequence, total_length, padding_value)
         return padded.transpose(0, 1).contiguous() if batch_first else padded, lengths.cpu()
     layout = layout_of(sequence)
     steps = layout.steps if total_length is None else int(total_length)
@@ -119,20 +119,16 @@ def layout_of(sequence: PackedSequence) -> Layout:
     return layout
 
 
-def longest_first(lengths: list[int], always_sort: bool = False) -> Indices:
+def longest_first(lengths: list[int], enforce_sorted: bool | None = None) -> Indices:
     """The order in which torch packs these sequences, so that its rows and ours correspond.
 
     Its sort is not stable, and moves equal lengths about even in a batch that is sorted already.
     """
-    if len(lengths) == 1 or (not always_sort and lengths == sorted(lengths, reverse=True)):
+    may_skip_sort = enforce_sorted in (None, True) or len(lengths) == 1
+    if may_skip_sort and lengths == sorted(lengths, reverse=True):
         return np.arange(len(lengths))
     order = torch.from_numpy(np.array(lengths, np.int64)).sort(descending=True).indices
     return np.array(order.tolist(), np.int64)  # Under torch.func, `.numpy()` fails.
-
-
-def _always_sorts(enforce_sorted: bool | None) -> bool:
-    """With None a sorted batch keeps its order, as it does with torch's default of True."""
-    return enforce_sorted is not None and not enforce_sorted
 
 
 def to_packed(padded: Tensor, layout: Layout, order: Indices, batch_first: bool) -> Tensor:
@@ -182,7 +178,7 @@ def _packing_order(lengths: list[int], enforce_sorted: bool | None, subject: str
             f"{subject.format(index)} {lengths[index]}, after {lengths[index - 1]}, but "
             "enforce_sorted=True asks for the longest first. Leave that argument out."
         )
-    return longest_first(lengths, _always_sorts(enforce_sorted))
+    return longest_first(lengths, enforce_sorted)
 
 
 def _packed(data: Tensor, layout: Layout, order: Indices, is_sorted: bool | None) -> PackedSequence:

@@ -1,7 +1,7 @@
 """Calls torch's own recurrent operators, with one form of state and weights for all of them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ State = tuple[Tensor, ...]
 """`(h, c)` of an LSTM, and `(h,)` of the others. Each is (layers, batch, features)."""
 Result = tuple[Tensor, State]
 """A layer's output and final state."""
+Layer = Callable[..., Result]
 
 
 class Weights(NamedTuple):
@@ -34,24 +35,39 @@ class Weights(NamedTuple):
         return self.from_flat([w if w.dtype == dtype else w.to(dtype) for w in self.flat()])
 
 
-def run_layer(
-    mode: str, input: Tensor, state: State, weights: Weights, batch_sizes: Tensor | None = None
+def run_operator(
+    mode: str, input: Tensor, state: State, batch_sizes: Tensor | None, *arguments: Any
 ) -> Result:
-    """Runs forward in time over time-major input or packed data."""
-    operator = getattr(torch, mode.lower())
-    hx = state if mode == "LSTM" else state[0]
-    # One layer, no dropout, training (or cuDNN has no backward pass), one direction.
-    settings = (weights.input_bias is not None, 1, 0.0, True, False)
+    """Calls `torch.lstm` or its like on time-major input, or on packed data with `batch_sizes`."""
+    operator, hx = getattr(torch, mode.lower()), state if mode == "LSTM" else state[0]
     if batch_sizes is None:
-        output, *final = operator(input, hx, weights.flat(), *settings, False)
+        output, *final = operator(input, hx, *arguments, False)
     else:
-        output, *final = operator(input, batch_sizes, hx, weights.flat(), *settings)
+        output, *final = operator(input, batch_sizes, hx, *arguments)
     return output, tuple(final)
 
 
-def run_layers(
-    module: nn.RNNBase, input: Tensor, state: State, layer: Callable[..., Result]
+def run_layer(
+    mode: str, input: Tensor, state: State, weights: Weights, batch_sizes: Tensor | None = None
 ) -> Result:
+    # One layer, no dropout, training (or cuDNN has no backward pass), one direction.
+    settings = (weights.input_bias is not None, 1, 0.0, True, False)
+    return run_operator(mode, input, state, batch_sizes, weights.flat(), *settings)
+
+
+def run_directions(
+    run: Layer, reverse: Callable[[Tensor], Tensor], input: Tensor, state: State, own: list[Weights]
+) -> Result:
+    """One layer. `run` goes forward in time, and `reverse` turns each sequence round."""
+    if len(own) == 1:
+        return run(input, state, own[0])
+    output, final = run(input, tuple(part[:1] for part in state), own[0])
+    backward, first = run(reverse(input), tuple(part[1:] for part in state), own[1])
+    output = torch.cat([output, reverse(backward)], -1)
+    return output, tuple(map(torch.cat, zip(final, first, strict=True)))
+
+
+def run_layers(module: nn.RNNBase, input: Tensor, state: State, layer: Layer) -> Result:
     """Calls `layer(input, state, weights)` for each layer, with the weights of its directions."""
     weights, directions = list(map(Weights.from_flat, module.all_weights)), 1 + module.bidirectional
     if module.num_layers == 1:

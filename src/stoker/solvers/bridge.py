@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from stoker.messages import describe
 from stoker.solvers import compiling
-from stoker.solvers.call import Call, Slot
-from stoker.solvers.internals import is_forward_mode, is_transforming
+from stoker.solvers.call import Arguments, Call, Slot
+from stoker.solvers.internals import disable_compile, is_forward_mode, is_transforming
 from stoker.solvers.nodes import evaluate
 from stoker.solvers.solver import Callback, Solver
 
@@ -56,9 +55,9 @@ class Differentiable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs and any(isinstance(each, Tensor) for each in kwargs.values()):
             args, kwargs = self._by_position(args, kwargs)
-        others, slots, tensors, has_variable = list(args), [], [], False
-        arguments: list[tuple[Slot, Any]] = [*enumerate(args), *kwargs.items()]
-        for slot, each in arguments:
+        arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
+        slots, has_variable = [], False
+        for slot, each in arguments.items():
             if isinstance(each, Tensor):
                 if each.is_complex():
                     raise TypeError(
@@ -66,12 +65,7 @@ class Differentiable:
                         "Pass torch.view_as_real(x)."
                     )
                 slots.append(slot)
-                tensors.append(each)
-                if isinstance(slot, int):
-                    others[slot] = None
-                    has_variable |= each.is_floating_point()
-                else:
-                    kwargs[slot] = None
+                has_variable |= isinstance(slot, int) and each.is_floating_point()
             elif isinstance(each, list | tuple | dict) and _hides_a_gradient(each):
                 raise TypeError(
                     f"argument {slot} is a {type(each).__name__} that holds a tensor which needs "
@@ -83,16 +77,17 @@ class Differentiable:
                 f"{self!r} takes at least one floating-point tensor, but was given {given}. "
                 "Write torch.as_tensor(x, dtype=torch.float64)."
             )
+        tensors = [arguments[slot] for slot in slots]
+        arguments |= dict.fromkeys(slots)
         if not torch.compiler.is_compiling():
-            return self._evaluate(others, kwargs, slots, tensors)
+            return self._evaluate(arguments, slots, tensors)
         # The operator has no rules for transforms, and its tangent would silently be zero.
-        if is_transforming() or is_forward_mode() or not compiling.can_trace([others, kwargs]):
-            disable: Callable[..., Callable[..., Tensor]] = torch.compiler.disable
-            return disable(self._evaluate)(others, kwargs, slots, tensors)
-        return compiling.traced(self._key, others, kwargs, slots, tensors)
+        if is_transforming() or is_forward_mode() or not compiling.can_trace(arguments):
+            return disable_compile(self._evaluate)(arguments, slots, tensors)
+        return compiling.traced(self._key, arguments, slots, tensors)
 
-    def _evaluate(self, args: Any, kwargs: Any, slots: list[Slot], tensors: list[Tensor]) -> Tensor:
-        return evaluate(Call(self._solver, args, kwargs, slots), *tensors)
+    def _evaluate(self, arguments: Arguments, slots: list[Slot], tensors: list[Tensor]) -> Tensor:
+        return evaluate(Call(self._solver, arguments, slots), *tensors)
 
     def _by_position(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -17,13 +17,14 @@ Derivatives = tuple[Tensor | None, ...]
 """One for each tensor of a call, or None where there is none."""
 Slot = int | str
 """An argument's position or keyword."""
+Arguments = dict[Slot, Any]
+"""All those of a call, in order, with None for each tensor."""
 
 _serials = itertools.count()
-_BLOCKS = "[[xx, xy], [yx, yy]]"
 
 
 class Call:
-    """One use of a solver: its arguments, but for the tensors, which go into `slots`.
+    """One use of a solver: its arguments, and the `slots` among them that the tensors go into.
 
     A solver's derivative is often that of its latest objective call. So the gradient is taken at
     once if it is `wanted`, and before any later derivative the solver is brought back to the point.
@@ -34,14 +35,12 @@ class Call:
     """Under vmap one call stands for many points, which are told apart by their bytes."""
     shape: Shape = ()
 
-    def __init__(
-        self, solver: Solver, args: Sequence[Any], kwargs: dict[str, Any], slots: Sequence[Slot]
-    ) -> None:
-        self.solver, self.args, self.kwargs, self.slots = solver, args, kwargs, slots
+    def __init__(self, solver: Solver, arguments: Arguments, slots: Sequence[Slot]) -> None:
+        self.solver, self.arguments, self.slots = solver, arguments, slots
         self._serial = next(_serials)
         self._jacobians: dict[object, Derivatives] = {}
         self._hessians: dict[object, Tensor] = {}
-        self._arrays: dict[Slot, Any] = {}
+        self._arrays: Arguments = {}
 
     def variables(self, tensors: Sequence[Tensor]) -> list[int]:
         """Which of the tensors a derivative may be given for."""
@@ -52,10 +51,8 @@ class Call:
         value = self._evaluate(tensors, self.wanted)
         if self.wanted and (self.solver.vjp or self.solver.hessian):
             # These run later, when the caller may have refilled an array for another use.
-            arguments: list[tuple[Slot, Any]] = [*enumerate(self.args), *self.kwargs.items()]
-            self._arrays = {
-                slot: each.copy("K") for slot, each in arguments if isinstance(each, np.ndarray)
-            }
+            pairs = self.arguments.items()
+            self._arrays = {slot: a.copy("K") for slot, a in pairs if isinstance(a, np.ndarray)}
         return to_tensor(value, *result_type(tensors))
 
     def jacobians(self, tensors: Sequence[Tensor]) -> Derivatives:
@@ -119,17 +116,12 @@ class Call:
 
     def _run(self, role: Role, tensors: Sequence[Tensor], *more: Array) -> Any:
         # Fresh copies each time, since a callable may change its arguments.
-        args, kwargs = list(self.args), self.kwargs
-        arrays = [*zip(self.slots, map(to_array, tensors), strict=True)]
+        kwargs: dict[Any, Any] = self.arguments.copy()
+        kwargs.update(zip(self.slots, map(to_array, tensors), strict=True))
         for slot, kept in self._arrays.items():
-            given = args[slot] if isinstance(slot, int) else kwargs[slot]
-            if given.tobytes() != kept.tobytes():
-                arrays.append((slot, kept))
-        for slot, array in arrays:
-            if isinstance(slot, int):
-                args[slot] = array
-            else:
-                kwargs = {**kwargs, slot: array}
+            if kwargs[slot].tobytes() != kept.tobytes():
+                kwargs[slot] = kept
+        args = [kwargs.pop(slot) for slot in self.arguments if isinstance(slot, int)]
         try:
             return role.function(*args, *more, **kwargs)
         except Exception as error:
@@ -177,12 +169,11 @@ class Call:
         self, result: Any, source: object, tensors: Sequence[Tensor], rows: Shape
     ) -> Derivatives:
         """Share a derivative out among the tensors. A lone array is for the first variable."""
-        variables = self.variables(tensors)
-        parts = [result]
-        if len(self.args) > 1 and isinstance(result, tuple | list):
+        variables, parts = self.variables(tensors), [result]
+        if isinstance(result, tuple | list) and 1 in self.arguments:  # Several by position
             if len(variables) > 1 or any(each is None for each in result):
                 parts = list(result)
-            if len(parts) == len(self.args):
+            if len(parts) == sum(isinstance(slot, int) for slot in self.arguments):
                 parts = [parts[int(self.slots[index])] for index in variables]
             if len(parts) > len(variables):
                 raise ValueError(
@@ -221,7 +212,7 @@ def pull_back(upstream: Tensor, jacobian: Tensor) -> Tensor:
 def result_type(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     """The widest floating type among the tensors, and the device of the first that has one."""
     first, *others = [tensor for tensor in tensors if tensor.is_floating_point()]
-    dtypes = [each.dtype for each in others] if others else ()
+    dtypes = [each.dtype for each in others]
     return functools.reduce(torch.promote_types, dtypes, first.dtype), first.device
 
 
@@ -234,7 +225,8 @@ def _square(result: Any, role: Role, shapes: list[Shape]) -> Array:
     sizes = [int(np.prod(shape)) for shape in shapes]
     if len(shapes) > 1 and isinstance(result, tuple | list):
         if any(not isinstance(row, tuple | list) or len(row) != len(result) for row in result):
-            raise ValueError(f"{role} returned blocks that do not make a square: {_BLOCKS}.")
+            expected = "Return a list of rows, as in [[xx, xy], [yx, yy]]."
+            raise ValueError(f"{role} returned blocks that do not make a square. {expected}")
         span = range(min(len(result), len(shapes)))
         blocks = [[shaped(result[i][j], role, shapes[i], shapes[j]) for j in span] for i in span]
         result = np.block([[each.reshape(sizes[i], -1) for each in blocks[i]] for i in span])

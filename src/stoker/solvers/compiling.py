@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.solvers.call import Call, Derivatives, Slot, at_least_single, pull_back, result_type
+from stoker.solvers.call import Arguments, Call, Slot, at_least_single, pull_back, result_type
 from stoker.solvers.internals import run_while_tracing, tree_flatten
 from stoker.solvers.nodes import last_derivative
 from stoker.solvers.solver import Solver
@@ -40,13 +40,11 @@ def can_trace(value: object) -> bool:
     return TRACES_OBJECTS or all(isinstance(each, _PLAIN) for each in tree_flatten(value)[0])
 
 
-def traced(
-    key: str, args: list[Any], kwargs: dict[str, Any], slots: list[Slot], tensors: list[Tensor]
-) -> Tensor:
+def traced(key: str, arguments: Arguments, slots: list[Slot], tensors: list[Tensor]) -> Tensor:
     """What the compiler sees of a call."""
     # Numbers and arrays travel as tensors, so that a new value needs no new graph.
-    carried, data, fixed, objects = [], [], [], []
-    for slot, each in [*enumerate(args), *kwargs.items()]:
+    carried, data, objects = [], [], []
+    for slot, each in arguments.items():
         if isinstance(each, np.ndarray):
             carried.append((slot, False))
             data.append(torch.as_tensor(each))
@@ -55,11 +53,10 @@ def traced(
             carried.append((slot, True))
             data.append(torch.ones((), dtype=dtype) * each)
         else:
-            fixed.append(slot)
             objects.append(each)
             if not isinstance(each, str | bool | tuple | list | dict | None):
                 id(each)  # Makes the compiler trace again for another object.
-    layout = len(args), tuple(slots), tuple(carried), tuple(fixed)
+    layout = tuple(arguments), tuple(slots), tuple(carried)
     site, is_scalar, has_vjp = _new_site(key, *layout, *objects)
     shape: tuple[int, ...] = ()
     if not is_scalar:
@@ -86,14 +83,15 @@ def _shape_of_value(key: str, site: int, count: int, *tensors: Tensor) -> tuple[
 
 def _call(key: str, site: int, data: Sequence[Tensor]) -> Call:
     solver = _solvers[key]
-    count, slots, carried, fixed, *objects = _sites[solver][site]
-    values = dict(zip(fixed, objects, strict=True))
+    order, slots, carried, *objects = _sites[solver][site]
+    values = {}
     for (slot, is_number), tensor in zip(carried, data, strict=True):
         values[slot] = tensor.item() if is_number else tensor.numpy(force=True).copy()
-    return Call(solver, [values.pop(slot) for slot in range(count)], values, slots)
+    arguments = {slot: values[slot] if slot in values else objects.pop(0) for slot in order}
+    return Call(solver, arguments, slots)
 
 
-def _picked(call: Call, parts: Derivatives, wanted: list[bool]) -> list[Tensor]:
+def _picked(call: Call, parts: Any, wanted: list[bool]) -> list[Tensor]:
     return [each for each in call.pick(parts, wanted, None) if each is not None]
 
 

@@ -66,101 +66,91 @@ class RaisingZero(Node):
     jvp = backward
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.call, *tensors = inputs
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
+class _SolverNode(Node):
+    """Its inputs are a `Call` and the call's tensors."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Tensor) -> Any:
+        """The solver takes one point at a time."""
+        if not info.batch_size:
+            raise ValueError(
+                f"vmap was given an empty batch, but {call.solver.objective} must be called at "
+                "least once to learn the shape of its value. Skip an empty batch."
+            )
+        call.is_batched, apply = True, evaluate if cls is SolverValue else cls.apply
+        pairs, batch = list(zip(tensors, dims[1:], strict=True)), range(info.batch_size)
+        points = ([t if dim is None else t.select(dim, i) for t, dim in pairs] for i in batch)
+        results: list[Any] = [apply(call, *point) for point in points]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        stacks = [None if c[0] is None else torch.stack(c) for c in zip(*results, strict=True)]
+        return tuple(stacks), tuple(None if each is None else 0 for each in stacks)
 
 
-def _one_by_one(apply: Callable[..., Any], size: int, dims: Any, call: Call, *tensors: Any) -> Any:
-    """A rule for vmap: the solver takes one point at a time."""
-    if not size:
-        raise ValueError(f"vmap was given an empty batch for {call.solver.objective}.")
-    call.is_batched = True
-    pairs = list(zip(tensors, dims[1:], strict=True))
-    points = ([t if dim is None else t.select(dim, i) for t, dim in pairs] for i in range(size))
-    results = [apply(call, *point) for point in points]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    stacks = [None if each[0] is None else torch.stack(each) for each in zip(*results, strict=True)]
-    return tuple(stacks), tuple(None if each is None else 0 for each in stacks)
-
-
-def _value_backward(ctx: Any, upstream: Tensor | None) -> Derivatives:
-    call, tensors = ctx.call, ctx.saved_tensors
-    if upstream is None:
-        return (None,) * (1 + len(tensors))
-    is_product = call.solver.vjp is not None
-    if not torch.is_grad_enabled() and not is_transforming():
-        parts = call.vjp(tensors, upstream) if is_product else call.jacobians(tensors)
-    elif is_product:
-        parts = SolverVjp.apply(call, *tensors, upstream)
-    else:
-        parts = SolverJacobians.apply(call, *tensors)
-    return None, *call.pick(parts, ctx.needs_input_grad[1:], None if is_product else upstream)
-
-
-def _value_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
-    # Torch turns forward mode off in here, which would make an outer jvp's result zero.
-    with set_forward_mode(True):
-        unpack: Any = forward_ad.unpack_dual
-        tensors = [unpack(tensor).primal for tensor in ctx.saved_tensors]
-        dtype, device = result_type(tensors)
-        total = torch.zeros((), dtype=dtype, device=device)
-        for index, jacobian in enumerate(SolverJacobians.apply(ctx.call, *tensors)):
-            tangent = tangents[index]
-            if tangent is None or not tangent.is_floating_point():
-                continue
-            if jacobian is None:
-                raise ctx.call.no_derivative(index)
-            rows = jacobian.shape[: jacobian.dim() - tangent.dim()]
-            total = total + (jacobian * tangent).reshape(*rows, -1).sum(-1).to(device, dtype)
-        return total
-
-
-class SolverValue(Node):
-    setup_context = staticmethod(_remember)
-    backward = staticmethod(_value_backward)
-    jvp = staticmethod(_value_jvp)
-
+class SolverValue(_SolverNode):
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> Tensor:
         return call.value(tensors)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> Any:
-        return _one_by_one(evaluate, info.batch_size, dims, *args)
+    def backward(ctx: Any, *grads: Tensor | None) -> Derivatives:
+        call, tensors, (upstream,) = ctx.call, ctx.saved_tensors, grads
+        if upstream is None:
+            return (None,) * (1 + len(tensors))
+        is_product = call.solver.vjp is not None
+        if not torch.is_grad_enabled() and not is_transforming():
+            parts = call.vjp(tensors, upstream) if is_product else call.jacobians(tensors)
+        elif is_product:
+            parts = SolverVjp.apply(call, *tensors, upstream)
+        else:
+            parts = SolverJacobians.apply(call, *tensors)
+        return None, *call.pick(parts, ctx.needs_input_grad[1:], None if is_product else upstream)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        # Torch turns forward mode off in here, which would make an outer jvp's result zero.
+        with set_forward_mode(True):
+            unpack: Any = forward_ad.unpack_dual
+            tensors = [unpack(tensor).primal for tensor in ctx.saved_tensors]
+            dtype, device = result_type(tensors)
+            total = torch.zeros((), dtype=dtype, device=device)
+            for index, jacobian in enumerate(SolverJacobians.apply(ctx.call, *tensors)):
+                tangent = tangents[1 + index]
+                if tangent is None or not tangent.is_floating_point():
+                    continue
+                if jacobian is None:
+                    raise ctx.call.no_derivative(index)
+                rows = jacobian.shape[: jacobian.dim() - tangent.dim()]
+                total = total + (jacobian * tangent).reshape(*rows, -1).sum(-1).to(device, dtype)
+            return total
 
 
 class PlainSolverValue(Node):
     """`SolverValue` without `setup_context`, for which torch inspects a signature on every call."""
 
-    backward = staticmethod(_value_backward)
-    jvp = staticmethod(_value_jvp)
+    backward, jvp = staticmethod(SolverValue.backward), staticmethod(SolverValue.jvp)
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _remember(ctx, inputs, None)
+        SolverValue.setup_context(ctx, inputs, None)
         return Call.value(inputs[0], inputs[1:])
 
 
-class _Derivative(Node):
-    setup_context = staticmethod(_remember)
-
-    @classmethod
-    def vmap(cls, info: Any, dims: Any, *args: Any) -> Any:
-        return _one_by_one(cls.apply, info.batch_size, dims, *args)
-
-
-class SolverJacobians(_Derivative):
+class SolverJacobians(_SolverNode):
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> Derivatives:
         return tuple(None if each is None else each.detach() for each in call.jacobians(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, inputs, output)
+        _SolverNode.setup_context(ctx, inputs, output)
         ctx.given = [each is not None for each in output]
 
     @staticmethod
@@ -194,7 +184,7 @@ def _hessian_product(ctx: Any, vectors: Derivatives, needed: Sequence[bool]) -> 
     return tuple(products)
 
 
-class SolverHessian(_Derivative):
+class SolverHessian(_SolverNode):
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> Tensor:
         return call.hessian(tensors).detach()
@@ -207,7 +197,7 @@ class SolverHessian(_Derivative):
     jvp = backward
 
 
-class SolverVjp(_Derivative):
+class SolverVjp(_SolverNode):
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> Derivatives:
         return call.vjp(tensors[:-1], tensors[-1])

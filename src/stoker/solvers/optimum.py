@@ -1,7 +1,7 @@
 """`minimize`: its arguments, and its result."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from stoker.messages import describe
 from stoker.solvers.arrays import Array, Indices, Shape, float64_device, to_array
 from stoker.solvers.bounds import Bounds
-from stoker.solvers.internals import is_forward_mode, is_transforming, tree_flatten
-from stoker.solvers.program import Program, TorchFunction, has_batch
+from stoker.solvers.internals import disable_compile, is_forward_mode, is_transforming, tree_flatten
+from stoker.solvers.program import Program, has_batch
+from stoker.solvers.solver import Callback, Role
 
 
 class SolveError(RuntimeError):
@@ -50,10 +51,10 @@ class Minimum:
 
 
 def minimize(
-    objective: TorchFunction,
+    objective: Callback,
     x0: Any,
     *params: Any,
-    constraints: TorchFunction | None = None,
+    constraints: Callback | None = None,
     bounds: Bounds | None = None,
     constraint_bounds: Bounds | None = None,
     options: Mapping[str, Any] | None = None,
@@ -76,10 +77,9 @@ def minimize(
     (tensor([0.5000, 1.0000]), tensor([1., 0.]), tensor([0., 4.]))
     """
     if torch.compiler.is_compiling():
-        disable: Callable[..., Callable[..., Minimum]] = torch.compiler.disable
         limits = {"bounds": bounds, "constraint_bounds": constraint_bounds}
         how = {"constraints": constraints, "options": options, "batched": batched, "start": start}
-        return disable(minimize)(objective, x0, *params, **limits, **how)
+        return disable_compile(minimize)(objective, x0, *params, **limits, **how)
     try:  # Imported late, since the rest of this package works without cyipopt and SciPy.
         import cyipopt  # noqa: F401
 
@@ -112,7 +112,8 @@ def minimize(
 
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [_in_float64(each) if isinstance(each, Tensor) else each for each in leaves]
-        program = Program(objective, constraints, like, leaves, tree, batched)
+        limited = None if constraints is None else Role("constraints", constraints)
+        program = Program(Role("objective", objective), limited, like, leaves, tree, batched)
         problem = nlp.NLP(program.detach(), x, (bounds, constraint_bounds), options or {})
         multipliers = None
         if start is not None:

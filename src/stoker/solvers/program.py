@@ -5,7 +5,7 @@ A single problem is a batch of one. Tensors have the user's shapes. Arrays have 
 
 import contextlib
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,15 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.messages import describe, name_of
+from stoker.messages import describe
 from stoker.solvers.arrays import Array, Indices, float64_device
 from stoker.solvers.bounds import Bounds
 from stoker.solvers.check import check_gradient
 from stoker.solvers.internals import function_of, tree_unflatten
 from stoker.solvers.nodes import Node, graph_of
+from stoker.solvers.solver import Role
 from stoker.torch_internals import tensor_version
-
-TorchFunction = Callable[..., Any]
 
 
 class NoGradient(ValueError):
@@ -61,8 +60,8 @@ def backward(
 class Program:
     """The user's functions with their params. Used with gradients enabled."""
 
-    objective: TorchFunction
-    constraints: TorchFunction | None
+    objective: Role
+    constraints: Role | None
     like: Tensor
     """x0, for its shape and device."""
     params: list[Any]
@@ -92,20 +91,18 @@ class Program:
         value, constraints = self.call_all(x.requires_grad_())
         if any(tensor_version(each) != version for each, version in self._versions):
             raise ValueError(
-                f"the objective ({name_of(self.objective)}) changes a param in place, or the "
-                "constraints do, so each call would be of another problem. Write p = p - 1 for "
-                "p -= 1, or clone it first."
+                f"{self.objective} changes a param in place, or the constraints do, so each call "
+                "would be of another problem. Write p = p - 1 for p -= 1, or clone it first."
             )
         # Only a constant objective may lack a graph, for solving the constraints alone.
         self._first = value.detach().clone() if self._first is None else self._first
         has_constraints = self.constraints is not None
         is_cut = not (value.requires_grad or (has_constraints and value.equal(self._first)))
         if is_cut or (has_constraints and not constraints.requires_grad):
-            role = "objective" if is_cut else "constraints"
             raise NoGradient(
-                f"no gradient leads from the {role} ({name_of(getattr(self, role))}) to x. Look "
-                "for detach(), item() or torch.tensor(...) in it: join values with torch.stack, "
-                "and wrap NumPy code in differentiable()."
+                f"no gradient leads from {self.objective if is_cut else self.constraints} to x. "
+                "Look for detach(), item() or torch.tensor(...) in it: join values with "
+                "torch.stack, and wrap NumPy code in differentiable()."
             )
         return Evaluation(x, value, constraints, len(point))
 
@@ -124,21 +121,21 @@ class Program:
 
     def _call_one(self, x: Tensor, *leaves: Any) -> tuple[Tensor, Tensor]:
         params = tree_unflatten(leaves, self.tree)
-        value = _call("objective", self.objective, x, params)
+        value = _call(self.objective, x, params)
         if self.constraints is not None and isinstance(value, numbers.Real):
             value = torch.tensor(float(value), dtype=x.dtype, device=x.device)
-        value = _as_float64("objective", self.objective, value)
+        value = _as_float64(self.objective, value)
         if value.numel() != 1:
             raise ValueError(
-                f"the objective ({name_of(self.objective)}) returned {describe(value)}, not one "
-                "number. Add .sum(), or for a batch of separate problems pass batched=True."
+                f"{self.objective} returned {describe(value)}, not one number. Add .sum(), or for "
+                "a batch of separate problems pass batched=True."
             )
         if self.constraints is None:
             return value, x.new_zeros(0)
-        result = _call("constraints", self.constraints, x, params)
+        result = _call(self.constraints, x, params)
         if isinstance(result, list | tuple) and result and all(map(torch.is_tensor, result)):
             result = torch.cat([each.reshape(-1) for each in result])
-        return value, _as_float64("constraints", self.constraints, result)
+        return value, _as_float64(self.constraints, result)
 
     def why_no_hessian(
         self, here: Evaluation, gradient: Tensor, multipliers: Array, bounds: Bounds
@@ -198,12 +195,12 @@ def _needs_gradient(param: object) -> bool:
     return isinstance(param, Tensor) and param.requires_grad
 
 
-def _call(role: str, function: TorchFunction, x: Tensor, params: Sequence[Any]) -> Any:
+def _call(role: Role, x: Tensor, params: Sequence[Any]) -> Any:
     try:
-        return function(x.clone(), *params)
+        return role.function(x.clone(), *params)
     except Exception as error:
-        label, text = f"the {role} ({name_of(function)})", str(error).lower()
-        note = f"Raised by {label}, which minimize() calls as {role}(x, *params)."
+        text = str(error).lower()
+        note = f"Raised by {role}, which minimize() calls as {role.name}(x, *params)."
         if "float" in text and "double" in text:
             note += (
                 " It works in float64: call .double() on the tensors and modules that the "
@@ -217,13 +214,10 @@ def _call(role: str, function: TorchFunction, x: Tensor, params: Sequence[Any]) 
         raise
 
 
-def _as_float64(role: str, function: TorchFunction, result: object) -> Tensor:
+def _as_float64(role: Role, result: object) -> Tensor:
     if isinstance(result, Tensor) and result.is_floating_point():
         return result.double()
     hint = "Compute it with torch, or wrap NumPy code in differentiable()."
     if isinstance(result, Tensor) and result.dtype is torch.bool:
         hint = "Return the quantities, and give their limits as constraint_bounds=."
-    raise TypeError(
-        f"the {role} ({name_of(function)}) returned {describe(result)}, not a floating-point "
-        f"tensor. {hint}"
-    )
+    raise TypeError(f"{role} returned {describe(result)}, not a floating-point tensor. {hint}")

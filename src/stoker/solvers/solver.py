@@ -4,27 +4,25 @@ import functools
 import weakref
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.arguments import check_functions
 from stoker.messages import describe, name_of
 from stoker.solvers.internals import cyipopt_size
 
 Callback = Callable[..., Any]
 
 
-class Role:
-    """A callable, and what the messages call it."""
+class Role(NamedTuple):
+    """One of the user's callables. In a message it reads "the objective (energy)"."""
 
-    def __init__(self, role: str, function: Callback) -> None:
-        if not callable(function):
-            fix = "Pass the function itself, without calling it."
-            raise TypeError(f"{role}= is {describe(function)}, not a function. {fix}")
-        self.function, self._label = function, f"the {role} ({name_of(function)})"
+    name: str
+    function: Callback
 
     def __str__(self) -> str:
-        return self._label
+        return f"the {self.name} ({name_of(self.function)})"
 
 
 class _LatestPoint:
@@ -80,6 +78,7 @@ class Solver:
                 )
             raise _missing_method(objective, "objective")
 
+        check_functions(**{f"{role}=": each for role, each in given.items()})
         roles = {role: Role(role, each) for role, each in given.items()}
         self.objective = Role("objective", method or objective)
         self.jacobian = roles.get("gradient") or roles.get("jacobian")
