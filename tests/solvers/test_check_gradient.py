@@ -423,6 +423,10 @@ def test_rtol_says_how_much_is_forgiven():
         ({"bounds": (2, 3)}, r"x\[0\] is 1.0, but .* from 2.0 to 3.0"),
         ({"bounds": (1, 1)}, "nothing to check"),
         ({"rtol": 0}, "rtol= is 0"),
+        ({"rtol": None}, "rtol= is None"),
+        ({"x": None}, "x is None, not a tensor"),
+        ({"x": np.ones(2) * 1j}, "complex128 .* real numbers"),
+        ({"function": lambda x: x[: 1 + (x[0] == 1)]}, "2 numbers at x, but 1 near it"),
     ],
 )
 def test_slips_are_explained(arguments, message):

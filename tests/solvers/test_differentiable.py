@@ -296,6 +296,12 @@ def test_a_tensor_that_gets_no_gradient_is_a_constant_or_an_error():
         f(leaf(1), {"loads": [leaf(2)]})
 
 
+def test_more_derivatives_than_tensors_are_refused():
+    f = differentiable(lambda x, y: x @ y, lambda x, y: (y, x, x))
+    with pytest.raises(ValueError, match="returned 3 arrays for 2 floating-point tensors"):
+        f(leaf(1, 2), leaf(3, 4))
+
+
 def test_a_second_derivative_without_a_hessian_is_an_error_not_zeros():
     solver = Forgetful()
     for f in (

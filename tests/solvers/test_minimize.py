@@ -458,7 +458,13 @@ def test_options_reach_ipopt_in_any_numeric_type(capfd):
         ({"objective": lambda x: x @ torch.ones(2)}, r"works in float64: call \.double\(\)"),
         ({"objective": distance}, r"calls as objective\(x, \*params\)"),
         ({"objective": object()}, r"differentiable\(problem\)"),
-        ({"x0": [0, np.nan]}, "finite numbers"),
+        ({"x0": [0, np.nan]}, "x0 holds NaN or inf, but .* finite numbers"),
+        ({"start": {"x": torch.zeros(2) / 0}}, "start= holds NaN"),
+        ({"x0": torch.ones(2) * 1j}, "x0 is a torch.complex64 .* real numbers"),
+        ({"x0": [leaf(1), leaf(1, 2)]}, "Join several tensors"),
+        ({"bounds": (0, "one")}, "upper side of bounds= is 'one', not"),
+        ({"options": [("tol", 1)]}, "options= is .* not a dict"),
+        ({"options": {"max_iter": "5"}}, "max_iter= is '5', .* whole number"),
         ({"bounds": (1, 0)}, r"The order is \(lower, upper\)"),
         ({"bounds": (0, [1, 1, 1])}, r"upper side of bounds= has shape \(3,\)"),
         ({"bounds": [(0, 1), (0, 2)]}, "SciPy's pair for each entry"),
@@ -481,6 +487,19 @@ def test_slips_are_explained(arguments, message):
 @pytest.mark.parametrize("bounds", [((0, 0), (1, 2)), ((0, 1), (1, 2)), ([0, 0.5], [1, 2])])
 def test_bounds_that_have_one_reading_are_taken(bounds):
     assert_close(nearest(torch.tensor([5.0, 5.0]), bounds=bounds).x, torch.tensor([1.0, 2.0]))
+
+
+def test_a_transform_is_refused():
+    with pytest.raises(NotImplementedError, match="does not work under torch.func"):
+        torch.func.grad(lambda p: minimize(distance, [0, 0], p).value)(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler's own, at a graph break
+def test_compiled_code_breaks_its_graph_at_minimize():
+    p = leaf(1, 2)
+    solve = torch.compile(lambda p: minimize(distance, [0, 0], p).x.sum(), backend="eager")
+    assert_close(torch.autograd.grad(solve(p), p)[0], torch.ones_like(p))
+    torch.compiler.reset()
 
 
 def test_a_param_that_is_changed_in_place_is_refused():

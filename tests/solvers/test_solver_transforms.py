@@ -96,6 +96,14 @@ def test_transforms_leave_constants_and_integer_tensors_alone():
         assert_close(vmap(derivative(f), in_dims=(None, None, 0))(X, weight, indices), expected)
 
 
+def test_transforms_refuse_an_empty_batch_and_a_tangent_for_a_constant():
+    f = differentiable(lambda x, load: x @ load, lambda x, load: load)
+    with pytest.raises(ValueError, match="empty batch"):
+        vmap(f)(BATCH[:0], BATCH[:0])
+    with pytest.raises(ValueError, match="argument 1 .* needs a gradient"):
+        jvp(f, (X, X), (X, X))
+
+
 @pytest.fixture
 def compile_whole():
     yield lambda f, backend="aot_eager": torch.compile(f, fullgraph=True, backend=backend)
@@ -174,6 +182,13 @@ def test_plain_arguments_need_no_graph_break_in_any_torch(compile_whole, monkeyp
 def test_a_transform_inside_compiled_code_is_right(transform):
     (ours, torchs), apply = pair("gradient"), FIRST_ORDER[transform]
     assert_close(torch.compile(lambda: apply(ours), backend="aot_eager")(), apply(torchs))
+
+
+def test_a_compiled_value_cannot_change_its_shape(compile_whole):
+    f = compile_whole(differentiable(lambda x: x[x > 0], vjp=lambda x, upstream: x))
+    f(X)
+    with pytest.raises(ValueError, match=r"shape \(1,\), but \(2,\) when it was compiled"):
+        f(-X)
 
 
 def test_a_second_derivative_of_compiled_code_is_an_error(compile_whole):

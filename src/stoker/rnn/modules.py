@@ -150,6 +150,26 @@ def _reordered(state: State, order: Tensor | None) -> State:
 class LSTM(_Recurrent, nn.LSTM):
     """`torch.nn.LSTM`, which also takes a padded input with its `lengths=`.
 
+    The constructor and the `state_dict` are torch's. The call is
+    `lstm(input, hx=None, *, lengths=None)`, and returns the output and the final state:
+
+    - For a padded input with `lengths`, the output has the input's number of steps, and is zero on
+      the padding. The final state is that of each sequence's own last step.
+    - For a `PackedSequence`, the output is packed, and the final state is the same.
+    - For a tensor alone, it is torch's own call.
+
+    `lengths` is a list, an array or a tensor, in any order. Lengths on a GPU are read back once per
+    call, so leave them on the CPU. A sequence of length zero gives zeros, and keeps its initial
+    state. What the padding holds, NaN included, has no effect on outputs or gradients.
+
+    Results and gradients equal those of torch's packed path up to rounding, with the same dropout
+    masks for the same seed. Second derivatives, `torch.func` and activation checkpointing work.
+
+    Under autocast or with half-precision weights, the dtypes of the results are those of torch's
+    packed path. A CPU with bfloat16 instructions (AVX-512 BF16 or AMX) uses them where they are
+    faster. A fused LSTM call then keeps its cell state in bfloat16, as torch's dense call does. All
+    other half-precision work on a CPU is done in float32.
+
     >>> lstm = LSTM(8, 16, batch_first=True)
     >>> output, (h, c) = lstm(torch.randn(2, 5, 8), lengths=[3, 5])
     >>> torch.equal(h[0, 0], output[0, 2])
@@ -160,6 +180,8 @@ class LSTM(_Recurrent, nn.LSTM):
 class GRU(_Recurrent, nn.GRU):
     """`torch.nn.GRU`, which also takes a padded input with its `lengths=`.
 
+    All that is said of `stoker.rnn.LSTM` holds, but the state is one tensor.
+
     >>> output, h = GRU(8, 16)(torch.randn(5, 2, 8), lengths=[3, 5])
     >>> output[3:, 0].any()
     tensor(False)
@@ -168,6 +190,8 @@ class GRU(_Recurrent, nn.GRU):
 
 class RNN(_Recurrent, nn.RNN):
     """`torch.nn.RNN`, which also takes a padded input with its `lengths=`.
+
+    All that is said of `stoker.rnn.LSTM` holds, but the state is one tensor.
 
     >>> output, h = RNN(8, 16, nonlinearity="relu")(torch.randn(5, 2, 8), lengths=[0, 5])
     >>> h[0, 0].any()

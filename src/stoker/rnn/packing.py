@@ -24,12 +24,24 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     """Pack a padded batch into torch's own `PackedSequence`.
 
-    The lengths may be in any order and on any device. They are checked against the input. A call
-    that torch's function accepts gives the same rows in the same order.
+    A call that torch's function accepts gives the same rows of `.data`, so the two can be mixed. If
+    you pack inputs with one and targets with the other, give both the same `enforce_sorted`.
 
     >>> x = torch.tensor([[1, 0, 0], [2, 3, 4]])
     >>> pack_padded_sequence(input=x, lengths=[1, 3], batch_first=True).data
     tensor([2, 1, 3, 4])
+
+    Args:
+        input: The padded batch.
+        lengths: A list, an array or a tensor on any device, with one length for each sequence.
+        batch_first: Whether the batch comes before time in `input`.
+        enforce_sorted: None keeps a sorted batch as it is, and sorts any other. True refuses a
+            batch that is not sorted, longest first. False always sorts, which reorders equal
+            lengths even in a sorted batch, as in torch.
+
+    Raises:
+        ValueError: If the number of lengths is wrong, or one is negative, fractional, above the
+            padded size, or zero. A layer that is given `lengths=` does take a zero.
     """
     check_padded(input)
     if is_recording():
@@ -50,6 +62,10 @@ def pack_sequence(
 
     >>> pack_sequence([torch.tensor([1]), torch.tensor([2, 3, 4])]).batch_sizes
     tensor([2, 1, 1])
+
+    Args:
+        sequences: Tensors with time as their first dimension. None of them may be empty.
+        enforce_sorted: As for `pack_padded_sequence`.
     """
     tensors = list(sequences)
     if is_recording():
@@ -58,7 +74,7 @@ def pack_sequence(
         if not isinstance(each, Tensor) or not each.dim():
             raise TypeError(
                 f"sequences[{index}] is {describe(each)}, not a tensor with time as its first "
-                "dimension."
+                "dimension. Convert a list or an array with torch.as_tensor."
             )
         if each.shape[1:] != tensors[0].shape[1:] and len(each) and len(tensors[0]):
             raise ValueError(
@@ -79,12 +95,18 @@ def pad_packed_sequence(
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The padded batch in its original order, and its lengths, on the CPU.
+    """Return the padded batch in its original order, and its lengths as a tensor on the CPU.
 
     >>> packed = pack_sequence([torch.tensor([1]), torch.tensor([2, 3])])
     >>> pad_packed_sequence(packed, batch_first=True, padding_value=-1)
     (tensor([[ 1, -1],
             [ 2,  3]]), tensor([1, 2]))
+
+    Args:
+        sequence: A packed batch, from Stoker's functions or torch's.
+        batch_first: Whether the batch comes before time in the result.
+        padding_value: What the padding holds.
+        total_length: The number of steps to pad to. By default, and at least, the longest length.
     """
     if not isinstance(sequence, PackedSequence):
         fix = "A layer that is given a padded input returns a padded output."

@@ -1,5 +1,6 @@
 """Carries numbers between tensors and a solver's arrays. No memory is shared either way."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -21,6 +22,21 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     tensor = tensor.float() if tensor.dtype is torch.bfloat16 else tensor  # NumPy has no such type.
     dtype = np.float64 if tensor.is_floating_point() else None
     return np.array(tensor.numpy(force=True), dtype, order="C")
+
+
+def read_numbers(given: Any, name: str) -> Tensor:
+    """A point or a bound of the user's. Anything but a tensor is read in float64."""
+    tensor = given
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if not isinstance(given, Tensor | None) and not np.iscomplexobj(given):
+            device = float64_device(torch.get_default_device())
+            tensor = torch.as_tensor(np.array(given, np.float64), device=device)
+    if not isinstance(tensor, Tensor) or tensor.is_complex():
+        raise TypeError(
+            f"{name} is {describe(given)}, not a tensor, array or list of real numbers. Join "
+            "several tensors with torch.cat, and split complex ones with torch.view_as_real."
+        )
+    return tensor
 
 
 def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from stoker.messages import describe
-from stoker.solvers.arrays import Array, Shape, to_array
+from stoker.solvers.arrays import Array, Shape, read_numbers, to_array
 
 Bounds = tuple[Any, Any]
 
@@ -63,7 +63,7 @@ def _side(side: Any, no_bound: float, shape: Shape, label: str) -> Array:
         value = no_bound if value is None else value
         return to_array(value) if isinstance(value, Tensor) else value
 
-    values, size = np.array(plain(side), np.float64), int(np.prod(shape))
+    values, size = to_array(read_numbers(plain(side), label)), int(np.prod(shape))
     try:
         flat = values if values.shape == (size,) else np.broadcast_to(values, shape).flatten()
     except ValueError:

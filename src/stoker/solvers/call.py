@@ -76,7 +76,7 @@ class Call:
         """One matrix for the variables, flattened and joined. It may leave out the last ones."""
         role = self.solver.hessian
         if role is None:
-            raise self.solver.no_second_derivative()
+            raise self.solver.missing_derivative()
         point = self._point(tensors)
         if point not in self._hessians:
             if self.solver.latest.point != point:
@@ -117,7 +117,8 @@ class Call:
     def _run(self, role: Role, tensors: Sequence[Tensor], *more: Array) -> Any:
         # Fresh copies each time, since a callable may change its arguments.
         kwargs: dict[Any, Any] = self.arguments.copy()
-        kwargs.update(zip(self.slots, map(to_array, tensors), strict=True))
+        for index, slot in enumerate(self.slots):
+            kwargs[slot] = to_array(tensors[index])
         for slot, kept in self._arrays.items():
             if kwargs[slot].tobytes() != kept.tobytes():
                 kwargs[slot] = kept
@@ -212,7 +213,7 @@ def pull_back(upstream: Tensor, jacobian: Tensor) -> Tensor:
 def result_type(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     """The widest floating type among the tensors, and the device of the first that has one."""
     first, *others = [tensor for tensor in tensors if tensor.is_floating_point()]
-    dtypes = [each.dtype for each in others]
+    dtypes = [each.dtype for each in others] if others else ()
     return functools.reduce(torch.promote_types, dtypes, first.dtype), first.device
 
 

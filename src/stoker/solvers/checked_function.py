@@ -52,7 +52,7 @@ class CheckedFunction:
             raise Undefined from error
         if output.numel() != self.weights.size:
             counts = f"{self.weights.size} numbers at x, but {output.numel()} near it"
-            raise ValueError(f"the function returned {counts}.")
+            raise ValueError(f"the function returned {counts}. Give it a fixed shape, or sum it.")
         if not output.isfinite().all():
             raise Undefined
         return leaf, output

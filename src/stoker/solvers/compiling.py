@@ -4,11 +4,11 @@ An operator takes only tensors and plain values. So the solver and the other arg
 table, under a key that is fixed while the graph is traced.
 """
 
-import itertools
 import operator
 import weakref
 from collections.abc import Sequence
 from enum import Enum
+from itertools import compress, count, zip_longest
 from types import FunctionType
 from typing import Any
 
@@ -24,7 +24,7 @@ from stoker.solvers.solver import Solver
 TRACES_OBJECTS = not torch.__version__.startswith("2.11.")
 _PLAIN = (str, int, float, type(None), np.ndarray, Tensor, type, Enum, FunctionType)
 
-_keys = (f"solver {number}" for number in itertools.count())
+_keys = (f"solver {number}" for number in count())
 _solvers: weakref.WeakValueDictionary[str, Solver] = weakref.WeakValueDictionary()
 _sites: weakref.WeakKeyDictionary[Solver, list[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
@@ -58,14 +58,14 @@ def traced(key: str, arguments: Arguments, slots: list[Slot], tensors: list[Tens
                 id(each)  # Makes the compiler trace again for another object.
     layout = tuple(arguments), tuple(slots), tuple(carried)
     site, is_scalar, has_vjp = _new_site(key, *layout, *objects)
-    shape: tuple[int, ...] = ()
+    inputs, shape = [*tensors, *data], []
     if not is_scalar:
-        for each in (*tensors, *data):
+        for each in inputs:
             for length in each.shape:
                 operator.index(length)  # Likewise for another shape, on which the value's depends.
-        shape = _shape_of_value(key, site, len(tensors), *tensors, *data)
+        shape = list(_shape_of_value(key, site, *inputs))
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    value: Tensor = _solve(tensors, data, key, site, list(shape), wanted, has_vjp)[0]
+    value: Tensor = _solve(inputs, key, site, shape, wanted, has_vjp)[0]
     return value
 
 
@@ -77,90 +77,86 @@ def _new_site(key: str, *site: Any) -> tuple[int, bool, bool]:
 
 
 @run_while_tracing
-def _shape_of_value(key: str, site: int, count: int, *tensors: Tensor) -> tuple[int, ...]:
-    return tuple(_call(key, site, tensors[count:]).value(tensors[:count]).shape)
+def _shape_of_value(key: str, site: int, *inputs: Tensor) -> tuple[int, ...]:
+    return tuple(Call.value(*_call(key, site, inputs)).shape)
 
 
-def _call(key: str, site: int, data: Sequence[Tensor]) -> Call:
+def _call(key: str, site: int, inputs: Sequence[Tensor]) -> tuple[Call, Sequence[Tensor]]:
+    """An operator's `inputs` are the call's tensors, and then its numbers and arrays."""
     solver = _solvers[key]
     order, slots, carried, *objects = _sites[solver][site]
     values = {}
-    for (slot, is_number), tensor in zip(carried, data, strict=True):
+    for (slot, is_number), tensor in zip(carried, inputs[len(slots) :], strict=True):
         values[slot] = tensor.item() if is_number else tensor.numpy(force=True).copy()
     arguments = {slot: values[slot] if slot in values else objects.pop(0) for slot in order}
-    return Call(solver, arguments, slots)
+    return Call(solver, arguments, slots), inputs[: len(slots)]
 
 
-def _picked(call: Call, parts: Any, wanted: list[bool]) -> list[Tensor]:
+def _picked(call: Call, parts: tuple[Tensor | None, ...], wanted: list[bool]) -> list[Tensor]:
     return [each for each in call.pick(parts, wanted, None) if each is not None]
 
 
-def _empty_derivatives(tensors: list[Tensor], rows: list[int], wanted: list[bool]) -> list[Tensor]:
-    chosen = itertools.compress(tensors, wanted)
+def _empty_derivatives(inputs: list[Tensor], rows: list[int], wanted: list[bool]) -> list[Tensor]:
+    chosen = compress(inputs, wanted)
     return [t.new_empty([*rows, *t.shape], dtype=at_least_single(t.dtype)) for t in chosen]
 
 
 @torch.library.custom_op("stoker::solve", mutates_args=())
 def _solve(
-    tensors: list[Tensor],
-    data: list[Tensor],
-    key: str,
-    site: int,
-    shape: list[int],
-    wanted: list[bool],
-    has_vjp: bool,
+    inputs: list[Tensor], key: str, site: int, shape: list[int], wanted: list[bool], has_vjp: bool
 ) -> list[Tensor]:
     """The value, and then the Jacobians that are wanted."""
-    call = _call(key, site, data)
+    call, tensors = _call(key, site, inputs)
     call.wanted = any(wanted) and not has_vjp
     value = call.value(tensors)
     if list(value.shape) != shape:
         raise ValueError(
             f"{call.solver.objective} returned shape {tuple(value.shape)}, but {tuple(shape)} when "
-            "it was compiled. Under torch.compile the shape cannot depend on the values."
+            "it was compiled. Under torch.compile the shape cannot depend on the values: "
+            "call it uncompiled."
         )
     return [value, *_picked(call, call.jacobians(tensors), wanted)] if call.wanted else [value]
 
 
 @_solve.register_fake
-def _(tensors: Any, data: Any, key: Any, site: Any, shape: Any, wanted: Any, has_vjp: Any) -> Any:
-    dtype, device = result_type(tensors)
+def _(inputs: Any, key: Any, site: Any, shape: Any, wanted: Any, has_vjp: Any) -> Any:
+    dtype, device = result_type(inputs[: len(wanted)])
     value = torch.empty(shape, dtype=dtype, device=device)
-    return [value] if has_vjp else [value, *_empty_derivatives(tensors, shape, wanted)]
+    return [value] if has_vjp else [value, *_empty_derivatives(inputs, shape, wanted)]
 
 
 @torch.library.custom_op("stoker::solver_vjp", mutates_args=())
 def _vjp(
-    grad: Tensor, tensors: list[Tensor], data: list[Tensor], key: str, site: int, wanted: list[bool]
+    grad: Tensor, inputs: list[Tensor], key: str, site: int, wanted: list[bool]
 ) -> list[Tensor]:
-    call = _call(key, site, data)
+    call, tensors = _call(key, site, inputs)
     return _picked(call, call.vjp(tensors, grad), wanted)
 
 
 @_vjp.register_fake
-def _(grad: Any, tensors: Any, data: Any, key: Any, site: Any, wanted: Any) -> Any:
-    return _empty_derivatives(tensors, [], wanted)
+def _(grad: Any, inputs: Any, key: Any, site: Any, wanted: Any) -> Any:
+    return _empty_derivatives(inputs, [], wanted)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, data, ctx.key, ctx.site, ctx.shape, ctx.wanted, ctx.has_vjp = inputs
-    ctx.counts = len(tensors), len(tensors) + len(data)
+    tensors, ctx.key, ctx.site, ctx.shape, ctx.wanted, ctx.has_vjp = inputs
+    ctx.count = len(tensors)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*tensors, *data, *output[1:])
+    ctx.save_for_backward(*tensors, *output[1:])
 
 
 def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
-    saved, (first, second) = list(ctx.saved_tensors), ctx.counts
-    tensors, data, jacobians = saved[:first], saved[first:second], saved[second:]
+    saved = list(ctx.saved_tensors)
+    inputs, jacobians = saved[: ctx.count], saved[ctx.count :]
     if ctx.has_vjp:
-        parts = _vjp(upstream[0], tensors, data, ctx.key, ctx.site, ctx.wanted)
+        parts = _vjp(upstream[0], inputs, ctx.key, ctx.site, ctx.wanted)
     else:
         parts = [pull_back(upstream[0], jacobian) for jacobian in jacobians]
     error = NotImplementedError("a compiled solver has no second derivative. Call it uncompiled.")
-    remaining = (last_derivative(part, error, *tensors) for part in parts)
-    gradients = [next(remaining) if each else None for each in ctx.wanted]
+    remaining = (last_derivative(part, error, *inputs) for part in parts)
+    gradients = [next(remaining) if need else None for need, _ in zip_longest(ctx.wanted, inputs)]
     # Torch takes an empty list for a list of tensors, and wants it back.
-    return gradients, [None] * len(data), None, None, None if ctx.shape else [], None, None
+    return gradients, None, None, None if ctx.shape else [], None, None
 
 
 _solve.register_autograd(_backward, setup_context=_setup)

@@ -1,7 +1,7 @@
 """The private names of torch and cyipopt that the solvers need."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -9,8 +9,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_unflatten"]
 
-Result = TypeVar("Result")
-disable_compile: Callable[[Callable[..., Result]], Callable[..., Result]] = torch.compiler.disable
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 set_forward_mode = forward_ad._set_fwd_grad_enabled
 

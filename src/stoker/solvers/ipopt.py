@@ -179,6 +179,6 @@ def _set_option(problem: Any, name: str, value: Any) -> Any:
         with contextlib.suppress(TypeError):
             return problem.add_option(name, form)
     raise ValueError(
-        f"IPOPT refuses the option {name!r} with the value {value!r}. It has its own names, such "
-        "as max_iter, tol and print_level: its manual lists them."
+        f"IPOPT refuses the option {name!r} with the value {value!r}. Its manual lists each "
+        'name, type and range, as in options={"max_iter": 100, "tol": 1e-8, "print_level": 5}.'
     )

@@ -67,7 +67,7 @@ class RaisingZero(Node):
 
 
 class _SolverNode(Node):
-    """Its inputs are a `Call` and the call's tensors."""
+    """Its inputs are a `Call` and its tensors. It has no derivative unless it defines one."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -75,6 +75,12 @@ class _SolverNode(Node):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        raise ctx.call.solver.missing_derivative()
+
+    jvp = backward
 
     @classmethod
     def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Tensor) -> Any:
@@ -189,21 +195,8 @@ class SolverHessian(_SolverNode):
     def forward(call: Call, *tensors: Tensor) -> Tensor:
         return call.hessian(tensors).detach()
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        needed = f"a third derivative of {ctx.call.solver.objective} is needed"
-        raise NotImplementedError(f"{needed}, but differentiable() gives two at most.")
-
-    jvp = backward
-
 
 class SolverVjp(_SolverNode):
     @staticmethod
     def forward(call: Call, *tensors: Tensor) -> Derivatives:
         return call.vjp(tensors[:-1], tensors[-1])
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        raise ctx.call.solver.no_second_derivative()
-
-    jvp = backward

@@ -86,13 +86,13 @@ class Solver:
         self.returns_pair = self.jacobian is None and self.vjp is None
         self.latest = _latest_points.setdefault(id(self._owner), _LatestPoint())
 
-    def no_second_derivative(self) -> NotImplementedError:
-        fix = "Pass it: differentiable(..., hessian=...)."
-        if not self.is_scalar:
-            fix = "Only a function that returns a number can have one, through hessian=."
-        return NotImplementedError(
-            f"a second derivative of {self.objective} is needed, but it has no Hessian. {fix}"
-        )
+    def missing_derivative(self) -> NotImplementedError:
+        order, why = "second", "it has no Hessian. Pass it: differentiable(..., hessian=...)."
+        if self.hessian:
+            order, why = "third", "differentiable() gives two at most."
+        elif not self.is_scalar:
+            why = "only a function that returns a number can have one, through hessian=."
+        return NotImplementedError(f"a {order} derivative of {self.objective} is needed, but {why}")
 
 
 def _find_method(problem: object, name: str) -> Callback | None:
