@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker.messages import describe
-from stoker.rnn import graph_packing
+from stoker.rnn import graph
 from stoker.rnn.checks import check_padded, fitting_lengths, recorded_lengths
 from stoker.rnn.layout import Indices, Layout, gather, on_device_of
 from stoker.rnn.tracing import is_recording, leaf_function
@@ -24,18 +24,30 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     """Pack a padded batch into torch's own `PackedSequence`.
 
-    The lengths may be in any order and on any device. They are checked against the input. A call
-    that torch's function accepts gives the same rows in the same order.
+    A call that torch's function accepts gives the same rows of `.data`, so the two can be mixed. If
+    you pack inputs with one and targets with the other, give both the same `enforce_sorted`.
 
     >>> x = torch.tensor([[1, 0, 0], [2, 3, 4]])
     >>> pack_padded_sequence(input=x, lengths=[1, 3], batch_first=True).data
     tensor([2, 1, 3, 4])
+
+    Args:
+        input: The padded batch.
+        lengths: A list, an array or a tensor on any device, with one length for each sequence.
+        batch_first: Whether the batch comes before time in `input`.
+        enforce_sorted: None keeps a sorted batch as it is, and sorts any other. True refuses a
+            batch that is not sorted, longest first. False always sorts, which reorders equal
+            lengths even in a sorted batch, as in torch.
+
+    Raises:
+        ValueError: If the number of lengths is wrong, or one is negative, fractional, above the
+            padded size, or zero. A layer that is given `lengths=` does take a zero.
     """
     check_padded(input)
     if is_recording():
         lengths = recorded_lengths(input, lengths, batch_first)
         padded = input.transpose(0, 1) if batch_first else input
-        return graph_packing.pack(padded, lengths, _always_sorts(enforce_sorted))
+        return graph.pack(padded, lengths, enforce_sorted)
     values = fitting_lengths(input, lengths, batch_first)
     order = _packing_order(values, enforce_sorted, "lengths[{}] is")
     layout = Layout.from_lengths(values)
@@ -50,15 +62,19 @@ def pack_sequence(
 
     >>> pack_sequence([torch.tensor([1]), torch.tensor([2, 3, 4])]).batch_sizes
     tensor([2, 1, 1])
+
+    Args:
+        sequences: Tensors with time as their first dimension. None of them may be empty.
+        enforce_sorted: As for `pack_padded_sequence`.
     """
     tensors = list(sequences)
     if is_recording():
-        return graph_packing.pack_list(tensors, _always_sorts(enforce_sorted))
+        return graph.pack_list(tensors, enforce_sorted)
     for index, each in enumerate(tensors):
         if not isinstance(each, Tensor) or not each.dim():
             raise TypeError(
                 f"sequences[{index}] is {describe(each)}, not a tensor with time as its first "
-                "dimension."
+                "dimension. Convert a list or an array with torch.as_tensor."
             )
         if each.shape[1:] != tensors[0].shape[1:] and len(each) and len(tensors[0]):
             raise ValueError(
@@ -79,12 +95,18 @@ def pad_packed_sequence(
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The padded batch in its original order, and its lengths, on the CPU.
+    """Return the padded batch in its original order, and its lengths as a tensor on the CPU.
 
     >>> packed = pack_sequence([torch.tensor([1]), torch.tensor([2, 3])])
     >>> pad_packed_sequence(packed, batch_first=True, padding_value=-1)
     (tensor([[ 1, -1],
             [ 2,  3]]), tensor([1, 2]))
+
+    Args:
+        sequence: A packed batch, from Stoker's functions or torch's.
+        batch_first: Whether the batch comes before time in the result.
+        padding_value: What the padding holds.
+        total_length: The number of steps to pad to. By default, and at least, the longest length.
     """
     if not isinstance(sequence, PackedSequence):
         fix = "A layer that is given a padded input returns a padded output."
@@ -92,7 +114,7 @@ def pad_packed_sequence(
             fix = "A layer returns (output, state): pass the output alone."
         raise TypeError(f"sequence is {describe(sequence)}, not a PackedSequence. {fix}")
     if is_recording():
-        padded, lengths = graph_packing.pad(sequence, total_length, padding_value)
+        padded, lengths = graph.pad(sequence, total_length, padding_value)
         return padded.transpose(0, 1).contiguous() if batch_first else padded, lengths.cpu()
     layout = layout_of(sequence)
     steps = layout.steps if total_length is None else int(total_length)
@@ -119,20 +141,16 @@ def layout_of(sequence: PackedSequence) -> Layout:
     return layout
 
 
-def longest_first(lengths: list[int], always_sort: bool = False) -> Indices:
+def longest_first(lengths: list[int], enforce_sorted: bool | None = None) -> Indices:
     """The order in which torch packs these sequences, so that its rows and ours correspond.
 
     Its sort is not stable, and moves equal lengths about even in a batch that is sorted already.
     """
-    if len(lengths) == 1 or (not always_sort and lengths == sorted(lengths, reverse=True)):
+    may_skip_sort = enforce_sorted in (None, True) or len(lengths) == 1
+    if may_skip_sort and lengths == sorted(lengths, reverse=True):
         return np.arange(len(lengths))
     order = torch.from_numpy(np.array(lengths, np.int64)).sort(descending=True).indices
     return np.array(order.tolist(), np.int64)  # Under torch.func, `.numpy()` fails.
-
-
-def _always_sorts(enforce_sorted: bool | None) -> bool:
-    """With None a sorted batch keeps its order, as it does with torch's default of True."""
-    return enforce_sorted is not None and not enforce_sorted
 
 
 def to_packed(padded: Tensor, layout: Layout, order: Indices, batch_first: bool) -> Tensor:
@@ -182,7 +200,7 @@ def _packing_order(lengths: list[int], enforce_sorted: bool | None, subject: str
             f"{subject.format(index)} {lengths[index]}, after {lengths[index - 1]}, but "
             "enforce_sorted=True asks for the longest first. Leave that argument out."
         )
-    return longest_first(lengths, _always_sorts(enforce_sorted))
+    return longest_first(lengths, enforce_sorted)
 
 
 def _packed(data: Tensor, layout: Layout, order: Indices, is_sorted: bool | None) -> PackedSequence:
