@@ -194,3 +194,9 @@ def test_a_console_that_claims_to_be_a_terminal_but_has_no_size_gets_80_columns(
     trainer.run([1.0, 2.0])
     [line] = screen_of(console.getvalue(), 200)
     assert line.startswith("epoch 1/1 100%") and len(line) == 79
+
+
+def test_two_bars_leave_the_streams_as_they_were_for_the_next_run():
+    first = "other = Engine(step); other.extend(ProgressBar(), ProgressBar()); other.run([0])\n"
+    *lines, last = screen_of(in_terminal(JOB + first + RUN, 100), 100)
+    assert lines[-len(LINES) :] == LINES and re.match(LAST, last)

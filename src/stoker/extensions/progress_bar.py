@@ -170,7 +170,7 @@ class StatusLine:
         self._text = ""
         self._shown = 0  # The width of what is on the screen.
         self._line_is_free = True
-        self._process = os.getpid()
+        self._process, self.is_open = os.getpid(), True
         self._guards = {name: _Guard(getattr(sys, name), self) for name in ("stdout", "stderr")}
         for name, guard in self._guards.items():
             setattr(sys, name, guard)
@@ -185,16 +185,20 @@ class StatusLine:
 
     def close(self) -> None:
         for name, guard in self._guards.items():
+            stream = guard.stream
+            while isinstance(stream, _Guard) and not stream.line.is_open:
+                stream = stream.stream  # An earlier bar has closed before this one.
             if getattr(sys, name) is guard:
-                setattr(sys, name, guard.stream)
-            _redirect_logging(guard, guard.stream)
+                setattr(sys, name, stream)
+            _redirect_logging(guard, stream)
         self._erase()
         if not isinstance(self._stream, _Guard):  # A bar inside another's run leaves no line.
             self._put(("" if self._line_is_free else "\n") + self._text + "\n")
-        self._process = -1  # Somebody may have kept one of the guards.
+        self.is_open = False
 
     def make_way(self, stream: TextIO, text: str) -> int:
-        if not text or os.getpid() != self._process:  # Loader workers inherit the guards.
+        # Loader workers inherit the guards, and other code may have kept one.
+        if not text or not self.is_open or os.getpid() != self._process:
             return stream.write(text)
         self._erase()
         count = stream.write(text)
@@ -224,10 +228,10 @@ def _redirect_logging(old: Any, new: Any) -> None:
 
 class _Guard:
     def __init__(self, stream: TextIO, line: StatusLine) -> None:
-        self.stream, self._line = stream, line
+        self.stream, self.line = stream, line
 
     def write(self, text: str) -> int:
-        return self._line.make_way(self.stream, text)
+        return self.line.make_way(self.stream, text)
 
     def writelines(self, lines: Any) -> None:
         self.write("".join(lines))
