@@ -336,6 +336,15 @@ def test_an_optimizer_of_another_model_is_warned_about_once():
     assert "none of the optimizer's parameters" in warning
 
 
+def test_a_model_that_is_made_anew_between_two_runs_is_warned_about():
+    model = nn.Linear(1, 1)
+    trainer = create_trainer(model, torch.optim.SGD(model.parameters()), lambda x: model(x).mean())
+    trainer.run(ONES)
+    model = nn.Linear(1, 1)
+    (warning,) = warnings_of(trainer.run, ONES)
+    assert "none of the optimizer's parameters" in warning
+
+
 def test_gradients_that_are_cleared_to_zeros_are_no_slip():
     parts, batches = Parts(), make_batches(LENGTHS)
     parts.optimizer.zero_grad = functools.partial(parts.optimizer.zero_grad, set_to_none=False)

@@ -5,6 +5,7 @@ import itertools
 import matplotlib.image
 import pytest
 import torch
+from IPython.core.formatters import DisplayFormatter
 from jobs import Samples, Stream, bits, make_model, noise, seed_all
 from parts import timeless
 from torch import nn
@@ -50,6 +51,14 @@ def test_there_is_no_suggestion_if_the_loss_never_fell(loss_of, tmp_path):
     result = find_lr(*quadratic(loss_of=loss_of), [0])
     assert result.suggestion is None
     result.plot(tmp_path / "rates.svg")
+
+
+def test_a_notebook_shows_the_plot_and_the_suggestion(tmp_path):
+    result = find_lr(*quadratic(), [0])
+    result.plot(tmp_path / "rates.png")
+    shown, _ = DisplayFormatter().format(result)
+    assert shown["text/plain"] == f"RangeTest(suggestion={result.suggestion})"
+    assert shown["image/png"] == (tmp_path / "rates.png").read_bytes()
 
 
 def test_it_ends_at_the_first_loss_that_is_not_finite():

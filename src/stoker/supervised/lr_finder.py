@@ -1,9 +1,10 @@
 """`find_lr`: the learning-rate range test."""
 
+import io
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,22 @@ _ORDER = "The order is find_lr(trainer, model, optimizer, data)."
 class RangeTest:
     """The loss at each rate, up to the last that was finite."""
 
-    rates: list[float]
-    losses: list[float]
+    rates: list[float] = field(repr=False)
+    losses: list[float] = field(repr=False)
     suggestion: float | None
     """The rate at which the loss had made half of its fall. None if it never fell."""
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the losses against the rates, in the format that the name ends in."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self._figure().savefig(path)
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        self._figure().savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
+    def _figure(self) -> Any:
         from matplotlib.figure import Figure  # It is slow to import.
 
         figure = Figure(layout="constrained")
@@ -48,8 +58,7 @@ class RangeTest:
         if self.suggestion is not None:
             axes.axvline(self.suggestion, color="gray", ls="--", label=f"{self.suggestion:.2g}")
             axes.legend(title="suggestion")
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
+        return figure
 
 
 def find_lr(
@@ -88,7 +97,7 @@ def find_lr(
         An object with the lists `rates` and `losses`, which have an entry for each step. Its
             `suggestion` is the rate at which the smoothed loss had made half of its fall, or
             None if the loss never fell by more than its noise. Its `plot(path)` draws them, in
-            the format that the name ends in.
+            the format that the name ends in. A notebook shows that plot.
     """
     if not isinstance(trainer, Engine):
         raise TypeError(f"the trainer is {describe(trainer)}, not a stoker.Engine. {_ORDER}")

@@ -188,6 +188,9 @@ class Updater(BaseUpdater):
         report(own, weight=1)
         return output
 
+    def close(self) -> None:
+        self._is_checked = False  # A notebook may make its model anew between two runs.
+
     def _scale(self) -> float:
         """With a scaler, it waits for the accelerator."""
         return 1.0 if self._scaler is None else self._scaler.get_scale()
@@ -197,8 +200,8 @@ class Updater(BaseUpdater):
         if all(parameter.grad is None for parameter in self._parameters()):
             warn(
                 "the loss depends on none of the optimizer's parameters, so this update changes "
-                "nothing. Make the optimizer from the model that loss_step calls, and after "
-                "fully_shard or anything else that replaces its parameters."
+                "nothing. Make the optimizer and the trainer from the model that loss_step calls, "
+                "and after fully_shard or anything else that replaces its parameters."
             )
 
     def _add_gradients(self, output: Any, weight: float, divisor: Any) -> Mapping[Any, Any]:
