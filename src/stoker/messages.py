@@ -28,14 +28,28 @@ def describe(value: object) -> str:
     """A short account of a value that was refused. It never reads a tensor's contents."""
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple) and hasattr(value, "dtype"):
-        return f"a {value.dtype} {type(value).__name__} of shape {tuple(shape)}"
+        kind, dtype = type(value).__name__, str(value.dtype)
+        text = (
+            f"{dtype} scalar"
+            if dtype.startswith(kind)
+            else f"{dtype} {kind} of shape {tuple(shape)}"
+        )
+        return f"{'an' if dtype[0] in 'io' else 'a'} {text}"
     if isinstance(value, type):
         return f"the class {value.__name__}"
     if value is None or isinstance(value, str | int | float | complex | list | tuple | dict):
-        return reprlib.repr(value)
+        return _Abridged().repr(value)
     if hasattr(value, "__code__") or inspect.isbuiltin(value):
         return f"the function {name_of(value)}"
     return f"an object of type {type(value).__name__}"
+
+
+class _Abridged(reprlib.Repr):
+    def repr_instance(self, value: object, level: int) -> str:
+        if isinstance(value, list | tuple | dict):  # A subclass, such as a named tuple.
+            return f"an object of type {type(value).__name__}"
+        is_plain = value is None or isinstance(value, str | int | float | complex)
+        return super().repr_instance(value, level) if is_plain else f"<{describe(value)}>"
 
 
 def name_of(function: object) -> str:

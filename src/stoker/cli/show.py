@@ -118,7 +118,7 @@ def _status_text(log: Columns, newest: Manifest | None) -> str:
         if is_last and newest["status"] in _ENDINGS:
             status = _ENDINGS[newest["status"]] if status == "unknown" else status
         else:
-            outlook = "" if status in _ENDINGS.values() else " It has not finished."
+            outlook = "" if status in (*_ENDINGS.values(), "failed") else " It has not finished."
             outlook += f" A restart would go on from iteration {newest['iteration']}."
     said = _STATUSES.get(status, "").format(_age(silent_at(log.record) - SILENT_SECONDS))
     return (said + outlook).strip()
