@@ -33,6 +33,12 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
+def check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}= is {describe(flag)}, not True or False.")
+
+
 def check_model(model: object, fix: str = "Put several in a torch.nn.ModuleDict.") -> None:
     if not isinstance(model, Module):
         raise TypeError(f"the model is {describe(model)}, not a torch.nn.Module. {fix}")

@@ -141,10 +141,14 @@ def takes_step_hooks(optimizer: object) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
+def hookable_optimizer(optimizer: object) -> Any:
+    """The optimizer or the one that it wraps, whichever takes step hooks, or None."""
+    return next(filter(takes_step_hooks, (optimizer, getattr(optimizer, "optimizer", None))), None)
+
+
 def step_hooks(optimizer: object) -> list[Any]:
     """Those that run after its step, or after that of the optimizer which it wraps."""
-    inner = optimizer if takes_step_hooks(optimizer) else getattr(optimizer, "optimizer", None)
-    return list(getattr(inner, "_optimizer_step_post_hooks", {}).values())
+    return list(getattr(hookable_optimizer(optimizer), "_optimizer_step_post_hooks", {}).values())
 
 
 def global_generators() -> tuple[object, ...]:

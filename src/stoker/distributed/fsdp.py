@@ -17,6 +17,11 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def to_local(tensor: Any) -> Any:
+    """What this rank has of a tensor, without a graph."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
 def sharded_modules(models: Iterable[Module]) -> list[Any]:
     """The parts that `fully_shard` was applied to, outermost first."""
     return [m for model in models for m in model.modules() if hasattr(type(m), "_get_fsdp_state")]

@@ -147,11 +147,13 @@ class Dispatcher:
         finally:
             reports.scope, self.caller, self._deferred = outer_scope, outer_caller, outer_deferred
 
-    def fire_aside(self, engine: Any, event: Any, only: list[HandlerEntry] | None = None) -> None:
-        """Fire an event if it is registered, and leave `engine.last_event_name` as it was."""
-        if event in self.events:
+    def fire_aside(
+        self, engine: Any, event: Any, *value: object, only: list[HandlerEntry] | None = None
+    ) -> None:
+        """Fire an event if it has handlers, and leave `engine.last_event_name` as it was."""
+        if (handlers := self.events.get(event)) is not None and handlers.entries:
             last = engine.last_event_name
-            self.fire(engine, self.events[event], only=only)
+            self.fire(engine, handlers, *value, only=only)
             engine.last_event_name = last
 
     def defer(self, engine: Any, callback: Callable[[Any], object]) -> None:

@@ -100,7 +100,7 @@ class ExtensionList:
         self._attached.append(extension)
         if self.are_running:  # It joins a run that is under way, and still needs its start.
             own = [e for e in started.entries if e.owner is extension]
-            dispatcher.fire_aside(engine, Events.STARTED, own)
+            dispatcher.fire_aside(engine, Events.STARTED, only=own)
 
 
 def check_extension(candidate: Any) -> None:

@@ -155,6 +155,11 @@ class Loop:
         at_limit = state.iteration == state.max_iters if here.in_epoch else here.is_done()
         return at_limit or bool(self.control.get("stop"))
 
+    def was_stopped_early(self) -> bool:
+        """At the run's end: whether a request ended it, and not its limit."""
+        state = self.state.counters
+        return bool(self.control.get("stop")) and state.iteration != state.max_iters
+
     def handle_exception(self, engine: "Engine", error: BaseException) -> bool:
         """Give an exception to the EXCEPTION_RAISED handlers. False if there are none."""
         handlers = self._events[Events.EXCEPTION_RAISED]

@@ -13,14 +13,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from stoker.arguments import check_model, check_optimizer, non_negative
+from stoker.arguments import check_flags, check_model, check_optimizer, non_negative
 from stoker.checkpointing.modules import bare_namer
 from stoker.checkpointing.sharded import shard_like
-from stoker.distributed.fsdp import is_sharded, reshard
+from stoker.distributed.fsdp import reshard, to_local
 from stoker.engine import Engine, Extension
 from stoker.events import Events
 from stoker.messages import describe
-from stoker.torch_internals import module_parts, takes_step_hooks
+from stoker.torch_internals import hookable_optimizer, module_parts
 
 _SWAP_ELEMENTS = 2**20
 _are_paused: ContextVar[bool] = ContextVar("are_paused", default=False)
@@ -74,10 +74,8 @@ class EMA(Extension):
                 f"decay= is {decay}, but is the share of the average that each update keeps, so it "
                 "must be below 1. For a mean over about 1,000 updates, write decay=0.999."
             )
-        if not isinstance(warmup, bool):
-            raise TypeError(f"warmup= is {describe(warmup)}, not True or False.")
-        inner = optimizer if takes_step_hooks(optimizer) else getattr(optimizer, "optimizer", None)
-        if inner is None or not takes_step_hooks(inner):
+        check_flags(warmup=warmup)
+        if (inner := hookable_optimizer(optimizer)) is None:
             raise TypeError(
                 f"the optimizer is {describe(optimizer)}, which takes no step hooks. Give EMA the "
                 "torch.optim optimizer inside it."
@@ -124,7 +122,7 @@ class EMA(Extension):
             undo.callback(setattr, self, "_swapped", None)
             self._swapped = set()
             for name, parameter in self._match().items() if self._average else ():
-                weights, average = _local(parameter), _local(self._average[name])
+                weights, average = to_local(parameter), to_local(self._average[name])
                 if weights.dtype == average.dtype:
                     _swap(weights, average)
                     undo.callback(_swap, weights, average)
@@ -137,7 +135,7 @@ class EMA(Extension):
                 for name, buffer in layer.named_buffers(recurse=False):
                     if name in saved and not is_lazy(buffer):
                         undo.callback(setattr, layer, name, buffer)
-                        undo.callback(_local(buffer).copy_, _local(buffer).clone())
+                        undo.callback(to_local(buffer).copy_, to_local(buffer).clone())
             undo.callback(reshard, [self.model])
             torch.clear_autocast_cache()
             yield self.model
@@ -194,7 +192,7 @@ class EMA(Extension):
             for name, parameter in self._match().items():
                 weights, average = parameter, self._average[name]
                 if type(average) is not Tensor:
-                    weights, average = _local(weights), _local(average)
+                    weights, average = to_local(weights), to_local(average)
                 if weights.dtype != average.dtype:  # One at a time, to need little memory.
                     average.lerp_(weights.to(average.dtype), 1 - decay)
                 else:
@@ -264,12 +262,6 @@ def _copy_for(parameter: Tensor, values: Tensor) -> Tensor:
     dtype = parameter.dtype if parameter.dtype.itemsize >= 4 else torch.float32
     with torch.inference_mode(False):
         return values.detach().to(parameter.device, dtype, copy=True)
-
-
-def _local(tensor: Any) -> Tensor:
-    """What this rank has of it, without a graph."""
-    detached: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-    return detached
 
 
 def _swap(one: Tensor, other: Tensor) -> None:

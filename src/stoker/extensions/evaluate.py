@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stoker.arguments import check_flags
 from stoker.data.parts import is_read_once
 from stoker.engine import EndEvents, Engine, Extension, Trigger, required_trigger
 from stoker.events import Events, Priority
@@ -66,8 +67,7 @@ class Evaluate(Extension):
         self._data = self.owned_data = data
         if not isinstance(name, str) or not name or name.endswith("/"):
             raise ValueError(f'name= is {describe(name)}, not a word such as "val" or "test".')
-        if not isinstance(at_end, bool):
-            raise TypeError(f"at_end= is {describe(at_end)}, not True or False.")
+        check_flags(at_end=at_end)
         self.name, self.trigger = name, required_trigger(trigger)
         self.evaluator, self._runs_at_end = evaluation.as_engine(evaluator), at_end
         self._evaluated_at: int | None = None  # The iteration.

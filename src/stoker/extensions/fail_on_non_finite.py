@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from stoker.distributed.fsdp import is_sharded
+from stoker.distributed.fsdp import to_local
 from stoker.engine import Engine, Extension
 from stoker.events import Events
 from stoker.extensions.log_report import LogReport
@@ -98,6 +98,6 @@ class FailOnNonFinite(Extension):
 
 def _is_finite(parameter: Any) -> bool:
     """By its least and greatest value, which takes no copy."""
-    values = parameter.detach().to_local() if is_sharded(parameter) else parameter.detach()
+    values = to_local(parameter)
     values = torch.view_as_real(values) if values.is_complex() else values
     return not values.numel() or all(math.isfinite(bound) for bound in values.aminmax())

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from stoker.arguments import check_functions, whole_number
+from stoker.arguments import check_flags, check_functions, whole_number
 from stoker.checkpointing import tensors
 from stoker.checkpointing.modules import ModuleAdapter, bare_state
 from stoker.checkpointing.run_files import files_under
@@ -91,8 +91,7 @@ class KeepBest(Monitor):
             raise TypeError(f"KeepBest takes one module as its model, and got {count}. {fix}")
         if not isinstance(filename, str | os.PathLike | None):
             raise TypeError(f'filename= is {describe(filename)}, not a name such as "best.pt".')
-        if not isinstance(restore, bool):
-            raise TypeError(f"restore= is {describe(restore)}, not True or False.")
+        check_flags(restore=restore)
         name = ("best.pt" if save is None else "best") if filename is None else filename
         self._filename = PurePath(os.path.normpath(name)).as_posix()
         self._model, self._restores, self._save = self._evaluated.modules[0], restore, save

@@ -240,7 +240,7 @@ class LogReport(Extension):
 
     def _write_row(self, engine: Engine, is_extra: bool = False) -> None:
         self._open(engine)
-        _fire(engine, self.BEFORE_ROW)
+        engine.dispatcher.fire_aside(engine, self.BEFORE_ROW)
         if engine.loop.reports.has_dropped_output and not self._has_checked_output:
             self._check_output(engine)
         state, media = engine.state, self._window.media
@@ -259,7 +259,7 @@ class LogReport(Extension):
         if self._file is not None:
             self._file.append(row)
         self._sinks.send(row, media)
-        _fire(engine, self.ROW_LOGGED)
+        engine.dispatcher.fire_aside(engine, self.ROW_LOGGED)
 
     def _check_output(self, engine: Engine) -> None:
         """Unless a handler of the user's may have reported the parts of the tuple."""
@@ -320,13 +320,6 @@ class LogReport(Extension):
     def _flush_file(self) -> None:
         if self._file is not None:
             self._file.flush()
-
-
-def _fire(engine: Engine, event: LogEvents) -> None:
-    if engine.dispatcher.handlers_of(event).entries:
-        last = engine.last_event_name
-        engine.fire_event(event)
-        engine.last_event_name = last
 
 
 def _postprocessed(

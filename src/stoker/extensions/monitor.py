@@ -225,8 +225,7 @@ class Monitor(Extension):
             warn(f"{self.name}: so far {not_reported(engine, self._key)}")
 
     def _end(self, engine: Engine) -> None:
-        state = engine.state
-        cut_short = engine.should_terminate and state.iteration != state.max_iters
+        state, cut_short = engine.state, engine.loop.was_stopped_early()
         if 0 < self._looks <= self._after and not cut_short:
             warn(
                 f"{self.name} did nothing: after={self._after} ignored all {self._looks} looks at "

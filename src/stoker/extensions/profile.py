@@ -79,8 +79,7 @@ class Profile(Extension):
 
     def _end(self, engine: Engine) -> None:
         last = engine.state.iteration
-        is_cut_short = engine.should_terminate and last != engine.state.max_iters
-        if last < self._numbers[0] and not is_cut_short:
+        if last < self._numbers[0] and not engine.loop.was_stopped_early():
             warn(
                 f"Profile did nothing: it starts at iteration {self._numbers[0]}, and the run "
                 f"ended at {last}. Give it a lower start=."

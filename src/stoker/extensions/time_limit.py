@@ -73,7 +73,7 @@ class TimeLimit(Extension):
 
     def _start(self, engine: Engine) -> None:
         self.reached = False
-        if not any(extension.run_hook for extension in engine.extensions):
+        if engine.extensions.saver is None:
             raise ValueError(
                 "TimeLimit saves the run so that it can go on, but this engine has no Checkpoint. "
                 'Add Checkpoint({"model": model, "optimizer": optimizer}). To end a run for good, '
