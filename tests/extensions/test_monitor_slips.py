@@ -43,7 +43,7 @@ def test_after_is_checked_and_warns_if_it_outlasts_the_run():
     with pytest.raises(ValueError, match="after= is -1"):
         EarlyStopping(minimize="loss", patience=1, after=-1)
     (trainer := echo()).extend(EarlyStopping(minimize="loss", patience=1, after=5))
-    with pytest.warns(UserWarning, match="after=5 ignored all 2 looks"):
+    with pytest.warns(UserWarning, match="after=5 ignored all 2 checks"):
         trainer.run([1.0], max_epochs=2)
 
 

@@ -18,8 +18,8 @@ from stoker.storage import disk
 from stoker.storage.folder import RunFolder
 from stoker.storage.retries import retry
 
-Look = Mapping[str, Any]
-"""The `number`, `value`, `format`, `epoch` and `iteration` of a monitor's look."""
+Check = Mapping[str, Any]
+"""The `number`, `value`, `format`, `epoch` and `iteration` of a monitor's check."""
 Contents = dict[str, Tensor]
 """The bytes of each file, by its path inside the folder, or under "." for a single file."""
 
@@ -27,19 +27,19 @@ _COUNTER = re.compile(r"\{(epoch|iteration)\}")
 
 
 class BestFiles:
-    """Lists of looks are best first. Only the rank that writes calls the methods with `files`."""
+    """Lists of checks are best first. Only the rank that writes calls the methods with `files`."""
 
     def __init__(self, template: str, keep: int, are_folders: bool) -> None:
         self._template, self._keep = template, keep
         self._suffix = "" if are_folders else PurePath(template).suffix
 
-    def names(self, looks: Sequence[Look]) -> list[str]:
-        """Looks that would have the same name are numbered from 2."""
+    def names(self, checks: Sequence[Check]) -> list[str]:
+        """Checks that would have the same name are numbered from 2."""
         names, counts = [], Counter[str]()
-        for look in looks:
+        for check in checks:
             name = self._template
-            for counter in look.keys() & {"epoch", "iteration"}:
-                name = name.replace(f"{{{counter}}}", str(look[counter]))
+            for counter in check.keys() & {"epoch", "iteration"}:
+                name = name.replace(f"{{{counter}}}", str(check[counter]))
             counts[name] += 1
             stem, dot, suffix = name.rpartition(".") if self._suffix else (name, "", "")
             names.append(name if counts[name] == 1 else f"{stem}-{counts[name]}{dot}{suffix}")
@@ -48,19 +48,19 @@ class BestFiles:
     def arrange(
         self,
         files: RunFolder,
-        old: Sequence[Look],
-        new: Sequence[Look],
-        write: Callable[[Look, Path], object],
+        old: Sequence[Check],
+        new: Sequence[Check],
+        write: Callable[[Check, Path], object],
     ) -> None:
         """Go from one list to the other. `write` makes what is new, before any name changes."""
         scratch, old_paths, moves = self._scratch(files), self._paths(files, old), {}
-        places = {look["number"]: path for look, path in zip(old, old_paths, strict=True)}
+        places = {check["number"]: path for check, path in zip(old, old_paths, strict=True)}
         try:
-            for look, target in zip(new, self._paths(files, new), strict=True):
-                if (source := places.pop(look["number"], None)) is None:
-                    disk.remove(source := scratch / str(look["number"]))
+            for check, target in zip(new, self._paths(files, new), strict=True):
+                if (source := places.pop(check["number"], None)) is None:
+                    disk.remove(source := scratch / str(check["number"]))
                     disk.make_folder(source.parent)
-                    write(look, source)
+                    write(check, source)
                 if source != target and disk.exists(source):
                     moves[source] = target
             for path in set(moves.values()).difference(old_paths):
@@ -80,10 +80,10 @@ class BestFiles:
         finally:
             disk.remove(scratch)
 
-    def take_over(self, files: RunFolder, looks: Sequence[Look]) -> None:
+    def take_over(self, files: RunFolder, checks: Sequence[Check]) -> None:
         """Leave only these: others are an earlier run's, or from after the checkpoint."""
         disk.remove(self._scratch(files))
-        own = self._paths(files, looks)
+        own = self._paths(files, checks)
         stem = self._template.removesuffix(self._suffix)
         texts = _COUNTER.split(stem)[::2]
         ranks = "".join(f"|-{rank}" for rank in range(2, self._keep + 1))
@@ -97,8 +97,8 @@ class BestFiles:
         for file in (file for path in own for file in files_under(path)):
             files.keep(file)
 
-    def _paths(self, files: RunFolder, looks: Sequence[Look]) -> list[Path]:
-        return list(map(files.path, self.names(looks)))
+    def _paths(self, files: RunFolder, checks: Sequence[Check]) -> list[Path]:
+        return list(map(files.path, self.names(checks)))
 
     def _scratch(self, files: RunFolder) -> Path:
         return files.root / f".{self._template.replace('/', '-')}.new"

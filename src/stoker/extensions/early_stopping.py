@@ -16,10 +16,10 @@ class EarlyStopping(Monitor):
     Args:
         minimize: The reported key that is better when lower. Give exactly one of the two.
         maximize: The reported key that is better when higher.
-        patience: The run ends on this many looks in a row without an improvement.
+        patience: The run ends on this many checks in a row without an improvement.
         min_delta: An improvement must beat the best value by more than this.
-        after: How many looks to ignore at first.
-        trigger: When to look, at the key's mean since the last look. By default it looks at each
+        after: How many checks to ignore at first.
+        trigger: When to check the key's mean since the last check. By default it checks each
             evaluation, or once per epoch at a key of the step.
 
     Attributes:
@@ -45,10 +45,10 @@ class EarlyStopping(Monitor):
 
     @property
     def wants_to_stop(self) -> bool:  # type: ignore[override]
-        before_end = self._before_end or {}  # A look at the run's end stops nothing.
-        return bool(before_end.get("bad_looks", self._bad_looks) >= self._patience)
+        before_end = self._before_end or {}  # A check at the run's end stops nothing.
+        return bool(before_end.get("bad_looks", self._bad_checks) >= self._patience)
 
-    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+    def _after_check(self, value: float, improved: bool, engine: Engine | None) -> None:
         is_ending = self._before_end is not None
         if engine and self.wants_to_stop and not (is_ending or engine.should_terminate):
             engine.logger.info("Stopping: %r has not improved on %s.", self._key, self.best)

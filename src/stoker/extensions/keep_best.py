@@ -20,7 +20,7 @@ from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded, reshard, sharded_modules
 from stoker.engine import EndEvents, Engine, Trigger, accepts, signature_of
 from stoker.events import Events
-from stoker.extensions.best_files import BestFiles, Contents, Look, read_contents
+from stoker.extensions.best_files import BestFiles, Check, Contents, read_contents
 from stoker.extensions.evaluation import EvaluatedModel, ModelLike
 from stoker.extensions.monitor import Monitor, explains_arguments
 from stoker.messages import describe, warn
@@ -60,8 +60,8 @@ class KeepBest(Monitor):
         save: A function that writes a folder in place of the file, such as
             `model.save_pretrained`. It is called on rank 0 with a local `Path`, and with an `EMA`
             applied. The folder appears atomically, by default as `best`. FSDP2 is refused.
-        after: How many looks to ignore at first.
-        trigger: When to look, at the key's mean since the last look. By default it looks at each
+        after: How many checks to ignore at first.
+        trigger: When to check the key's mean since the last check. By default it checks each
             evaluation, or once per epoch at a key of the step.
 
     Attributes:
@@ -129,10 +129,10 @@ class KeepBest(Monitor):
             engine.add_event_handler(EndEvents.COMPLETING, self._load_best)
 
     def after_resume(self, engine: Engine) -> None:
-        self._take_over_files(engine)  # First, since taking a look back renames files.
+        self._take_over_files(engine)  # First, since taking a check back renames files.
         super().after_resume(engine)
-        for look, path in zip(self._kept, self.paths, strict=True):
-            if (then := look["format"]) != self._format:
+        for check, path in zip(self._kept, self.paths, strict=True):
+            if (then := check["format"]) != self._format:
                 warn(
                     f"{self.name}: {path} was written by {then}, before the script had changed to "
                     f"{self._format}. It stays in that format until a better model replaces it."
@@ -147,7 +147,7 @@ class KeepBest(Monitor):
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         super()._load_progress(state)
         only = {"number": 0, "value": self.best, "format": "torch.save"}  # Of an older checkpoint.
-        self._kept: list[Look] = list(state.get("kept", [] if self.best is None else [only]))
+        self._kept: list[Check] = list(state.get("kept", [] if self.best is None else [only]))
         self._weights: dict[str, Any] | None = state.get("weights")  # The best, on rank 0.
         self._displaced: dict[int, Contents] = dict(state.get("displaced", {}))
 
@@ -155,8 +155,8 @@ class KeepBest(Monitor):
         kept, displaced = self._kept, self._displaced
         super()._take_back(engine)
 
-        def write(look: Look, path: Path) -> None:
-            for name, contents in displaced.get(look["number"], {}).items():
+        def write(check: Check, path: Path) -> None:
+            for name, contents in displaced.get(check["number"], {}).items():
                 disk.replace(path / name, contents.numpy().tofile)
 
         if engine.files.is_writer and kept != self._kept:
@@ -167,13 +167,13 @@ class KeepBest(Monitor):
         if engine.files.is_writer:
             self._files.take_over(engine.files, self._kept)
 
-    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+    def _after_check(self, value: float, improved: bool, engine: Engine | None) -> None:
         if engine is None or not self._sign * value < math.inf:
             return
         counters = {"epoch": int(engine.state.epoch), "iteration": int(engine.state.iteration)}
-        look = {"number": self._looks, "value": value, "format": self._format, **counters}
-        kept = sorted([*self._kept, look], key=lambda it: self._sign * it["value"])[: self._keep]
-        if look not in kept:
+        check = {"number": self._checks, "value": value, "format": self._format, **counters}
+        kept = sorted([*self._kept, check], key=lambda it: self._sign * it["value"])[: self._keep]
+        if check not in kept:
             return
         if self._before_end is not None and engine.files.is_writer:
             for old, path in zip(self._kept, self.paths, strict=True):
@@ -206,7 +206,7 @@ class KeepBest(Monitor):
         state: dict[str, Any] = map_tensors(bare_state(self._model), on_cpu)
         return state
 
-    def _write(self, state: dict[str, Any], look: Look, path: Path) -> None:
+    def _write(self, state: dict[str, Any], check: Check, path: Path) -> None:
         if self._save is None:
             write = _save_safetensors if self._format == "safetensors" else tensors.save
             disk.replace(path, functools.partial(write, state))

@@ -1,4 +1,4 @@
-"""What ReduceOnPlateau, EarlyStopping and KeepBest share: when to look at a key, and its best."""
+"""What ReduceOnPlateau, EarlyStopping and KeepBest share: when to check a key, and its best."""
 
 import functools
 import glob
@@ -20,6 +20,7 @@ from stoker.reporting.window import Window
 from stoker.storage.record import RunRecord
 
 _EPOCHS_BEFORE_WARNING = 3
+# Stored checkpoints call the checks "looks".
 _NO_PROGRESS: Mapping[str, Any] = {"best": None, "bad_looks": 0, "looks": 0, "window": {}}
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -49,11 +50,11 @@ def explains_arguments(init: Init) -> Init:
 
 
 class Monitor(Extension):
-    """Looks at one key, and tells its subclass whether each look was an improvement.
+    """Checks one key, and tells its subclass whether each check was an improvement.
 
-    A key from a handler is looked at each time it is reported, and a key from the step once per
-    epoch, as a mean. A trigger replaces both with the mean since the last look. The first
-    `after` looks are ignored.
+    A key from a handler is checked each time it is reported, and a key from the step once per
+    epoch, as a mean. A trigger replaces both with the mean since the last check. The first
+    `after` checks are ignored.
     """
 
     priority = Priority.READER
@@ -75,7 +76,7 @@ class Monitor(Extension):
             )
         self.trigger = trigger
         self._key = key
-        self._after = whole_number("after", after, 0, "It counts looks to ignore.", bools=False)
+        self._after = whole_number("after", after, 0, "It counts checks to ignore.", bools=False)
         self._sign = 1.0 if maximize is None else -1.0
         goal = "minimize" if maximize is None else "maximize"
         self.state_key = f"{self.state_key or type(self).__name__}({goal}={key!r})"
@@ -109,9 +110,9 @@ class Monitor(Extension):
         engine.listen(self._on_handler_report, f"{prefix}/*" if slash else key, source="handler")
 
     def __call__(self, engine: Engine) -> None:
-        self._look_at(self._window, engine)
+        self._check_mean(self._window, engine)
         if self.trigger is None and world_size() > 1:  # Another rank alone may have had the key.
-            engine.defer(self._look_at_handler_reports)
+            engine.defer(self._check_handler_reports)
 
     def after_resume(self, engine: Engine) -> None:
         self._take_back(engine)
@@ -126,15 +127,15 @@ class Monitor(Extension):
     def _progress(self) -> dict[str, Any]:
         return {
             "best": self.best,
-            "bad_looks": self._bad_looks,
-            "looks": self._looks,
+            "bad_looks": self._bad_checks,
+            "looks": self._checks,
             "window": self._window.state_dict(),
         }
 
     def _load_progress(self, state: Mapping[str, Any]) -> None:
         """Also resets it, so a subclass's own entries may be missing."""
         self.best = state["best"]
-        self._bad_looks, self._looks = state["bad_looks"], state["looks"]
+        self._bad_checks, self._checks = state["bad_looks"], state["looks"]
         self._window.load_state_dict(state["window"])
         self._before_end: dict[str, Any] | None = state.get("before_end")
 
@@ -142,34 +143,34 @@ class Monitor(Extension):
         self._before_end = self._progress()
 
     def _take_back(self, engine: Engine) -> None:
-        """A run that goes on has not had the looks of its earlier end."""
+        """A run that goes on has not had the checks of its earlier end."""
         if self._before_end is not None:
             self._load_progress(self._before_end)
 
     def _drop_skipped(self) -> None:
-        if not self._looks:
+        if not self._checks:
             self._window.clear()
 
-    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+    def _after_check(self, value: float, improved: bool, engine: Engine | None) -> None:
         raise NotImplementedError
 
     def _reset(self) -> None:
         self._load_progress(_NO_PROGRESS)
         self._warned_of_nan = self._warned_of_key = False
 
-    def _look(self, value: float, engine: Engine | None) -> None:
-        self._looks += 1
-        if self._looks <= self._after:
+    def _check(self, value: float, engine: Engine | None) -> None:
+        self._checks += 1
+        if self._checks <= self._after:
             return
         if math.isnan(value) and not self._warned_of_nan:
             self._warned_of_nan = True
             where = "" if engine is None else f" at iteration {engine.state.iteration}"
             warn(f"{self.name}: {self._key!r} is NaN{where}, which counts as no improvement.")
         if improved := self._sign * value < self._value_to_beat():
-            self.best, self._bad_looks = value, 0
+            self.best, self._bad_checks = value, 0
         else:
-            self._bad_looks += 1
-        self._after_look(value, improved, engine)
+            self._bad_checks += 1
+        self._after_check(value, improved, engine)
 
     def _value_to_beat(self) -> float:
         """Signed so that lower is better."""
@@ -196,20 +197,20 @@ class Monitor(Extension):
     def _on_handler_report(self, key: str, value: Number | Media, weight: Number) -> None:
         if key == self._key:
             self._from_handlers.add(key, value, weight)
-        if key == self._key or not self._looks:
+        if key == self._key or not self._checks:
             # Not now, but at this priority: the order of `extend` must not matter, and a
-            # validation that reports each of its batches is one look.
-            self._engine.defer(self._look_at_handler_reports)
+            # validation that reports each of its batches is one check.
+            self._engine.defer(self._check_handler_reports)
 
-    def _look_at_handler_reports(self, engine: Engine) -> None:
-        self._look_at(self._from_handlers, engine)
+    def _check_handler_reports(self, engine: Engine) -> None:
+        self._check_mean(self._from_handlers, engine)
 
-    def _look_at(self, window: Window, engine: Engine) -> None:
+    def _check_mean(self, window: Window, engine: Engine) -> None:
         mean = window.means().get(self._key)
         window.clear()
         if mean is not None:
-            self._look(mean, engine)
-        elif not self._looks and self._key not in engine.reported_keys:
+            self._check(mean, engine)
+        elif not self._checks and self._key not in engine.reported_keys:
             self._check_key(engine)
 
     def _check_key(self, engine: Engine) -> None:
@@ -217,7 +218,7 @@ class Monitor(Extension):
         if verdict is KeyStatus.MISSING:
             raise ValueError(
                 f"{self.name}: {not_reported(engine, self._key)} If it only comes later in the "
-                "run, say when to start looking: trigger=Events.EPOCH_COMPLETED(after=n)."
+                "run, say when to start checking: trigger=Events.EPOCH_COMPLETED(after=n)."
             )
         overdue = verdict is KeyStatus.POSSIBLE and engine.state.epoch >= _EPOCHS_BEFORE_WARNING
         if (overdue or verdict is KeyStatus.SUSPECT) and not self._warned_of_key:
@@ -226,12 +227,12 @@ class Monitor(Extension):
 
     def _end(self, engine: Engine) -> None:
         state, cut_short = engine.state, engine.loop.was_stopped_early()
-        if 0 < self._looks <= self._after and not cut_short:
+        if 0 < self._checks <= self._after and not cut_short:
             warn(
-                f"{self.name} did nothing: after={self._after} ignored all {self._looks} looks at "
-                f"{self._key!r}. Give it a lower after=."
+                f"{self.name} did nothing: after={self._after} ignored all {self._checks} checks "
+                f"of {self._key!r}. Give it a lower after=."
             )
-        if self._looks or not state.iteration:
+        if self._checks or not state.iteration:
             return
         verdict = key_status(engine, self._key)
         if self._key in engine.reported_keys or verdict is KeyStatus.PROMISED:

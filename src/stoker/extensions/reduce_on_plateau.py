@@ -41,15 +41,15 @@ class ReduceOnPlateau(Monitor):
         minimize: The reported key that is better when lower. Give exactly one of the two.
         maximize: The reported key that is better when higher.
         factor: What a reduction multiplies the rate by. It must be below 1.
-        patience: How many looks in a row may bring no improvement. One more lowers the rate.
+        patience: How many checks in a row may bring no improvement. One more lowers the rate.
         threshold: An improvement must beat the best value by more than this.
         threshold_mode: `"rel"` if `threshold` is a share of the best value, or `"abs"`.
-        cooldown: How many looks after a reduction do not count against the patience.
+        cooldown: How many checks after a reduction do not count against the patience.
         min_lr: The lowest rate, or a list with one for each group. A group that is added later
             gets the list's lowest, with a warning.
         eps: A reduction by no more than this is left out.
-        after: How many looks to ignore at first.
-        trigger: When to look, at the key's mean since the last look. By default it looks at each
+        after: How many checks to ignore at first.
+        trigger: When to check the key's mean since the last check. By default it checks each
             evaluation, or once per epoch at a key of the step.
 
     Attributes:
@@ -102,7 +102,7 @@ class ReduceOnPlateau(Monitor):
         self._eps = non_negative("eps", eps)
 
     def step(self, value: Any) -> None:
-        """Look at one value, in a loop without an engine.
+        """Check one value, in a loop without an engine.
 
         >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
         >>> plateau = ReduceOnPlateau(optimizer, minimize="loss", factor=0.5, patience=0)
@@ -125,7 +125,7 @@ class ReduceOnPlateau(Monitor):
             raise problem(
                 f"step() takes one number, not {describe(value)}. Reduce several with .mean()."
             )
-        self._look(float(number), None)
+        self._check(float(number), None)
 
     def _progress(self) -> dict[str, Any]:
         return {**super()._progress(), "cooling": self._cooling, "scales": dict(self._scales)}
@@ -145,15 +145,15 @@ class ReduceOnPlateau(Monitor):
                 set_option(group, "lr", float(group["lr"]) * self._scales[number])
                 self._scale_schedules({number: self._scales[number]})
 
-    def _after_look(self, value: float, improved: bool, engine: Engine | None) -> None:
+    def _after_check(self, value: float, improved: bool, engine: Engine | None) -> None:
         if engine and self._before_end is not None:
-            return  # No step follows, and a longer run has its own look.
+            return  # No step follows, and a longer run has its own check.
         if self._cooling:
             self._cooling -= 1
-            self._bad_looks = 0
-        elif self._bad_looks > self._patience:
+            self._bad_checks = 0
+        elif self._bad_checks > self._patience:
             self._reduce()
-            self._cooling, self._bad_looks = self._cooldown, 0
+            self._cooling, self._bad_checks = self._cooldown, 0
 
     def _reduce(self) -> None:
         groups = self._optimizer.param_groups
