@@ -5,7 +5,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false # It would be fetched from another host.
-  navigation_depth: 2
+  navigation_depth: 3
 extra_css: [highlight.css]
 hooks: [docs/hooks.py]
 exclude_docs: "*.py"
