@@ -46,28 +46,35 @@ def held_gradients(modules: list[Any]) -> dict[int, Tensor]:
 
 
 def set_held_gradients(modules: list[Any], held: Mapping[int, Tensor]) -> None:
+    """All ranks call it together."""
     for number, parameter in enumerate(_parameters(modules)):
-        gradient = held.get(number)
-        if gradient is not None:
-            gradient = gradient.to(parameter.device, copy=True)
-        parameter.unsharded_accumulated_grad = gradient
+        gradient = held[number].to(parameter.device, copy=True) if number in held else None
+        # Newer versions of torch keep it in the gathered parameter alone, and have a property.
+        if not hasattr(type(parameter), "unsharded_accumulated_grad"):
+            parameter.unsharded_accumulated_grad, gradient = gradient, None
+        elif held and not number:
+            _gather_once(modules)
         if hasattr(parameter, "_unsharded_param"):
-            parameter._unsharded_param.grad = None
+            parameter._unsharded_param.grad = gradient
 
 
 def reduce_held_gradients(modules: list[Any]) -> None:
     """Reduce the held gradients, as the end of a backward pass does when the sync is on."""
-    states = [module._get_fsdp_state() for module in modules]
-    for state in states:
-        state._lazy_init()
+    _gather_once(modules)
+    for state in (module._get_fsdp_state() for module in modules):
+        if state._is_root:
+            state._state_ctx.manual_backward_finalization_active = False  # As a backward pass does.
+            state._root_post_backward_final_callback()
+
+
+def _gather_once(modules: list[Any]) -> None:
+    """Straight after a resume no forward pass has made the parameters that hold the gradients."""
     for module in modules:
-        # Straight after a resume no forward pass has gathered them, and FSDP2 would skip them.
+        module._get_fsdp_state()._lazy_init()
+    for module in modules:
         if not all(hasattr(p, "_unsharded_param") for p in _parameters([module])):
             module.unshard()
             module.reshard()
-    for state in states:
-        if state._is_root:
-            state._root_post_backward_final_callback()
 
 
 def _parameters(modules: list[Any]) -> list[Any]:
