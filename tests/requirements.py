@@ -70,6 +70,12 @@ def has_slurm():
     return "STOKER_TEST_SLURM" in os.environ and all(map(shutil.which, programs))
 
 
+def has_torchscript():
+    import torch
+
+    return hasattr(torch.jit, "trace")
+
+
 def has_gpu():
     import torch
 
@@ -105,6 +111,9 @@ REQUIREMENTS = {
         "a C++ compiler",
         has_compiler,
         "xcode-select --install" if IS_MAC else "sudo apt-get install g++ python3-dev",
+    ),
+    "torchscript": Requirement(
+        "a torch that has TorchScript", has_torchscript, "pip install -r constraints.txt"
     ),
     "slurm": Requirement(
         "Slurm and munge", has_slurm, "make test-slurm, as root on Debian", optional_in_ci=True

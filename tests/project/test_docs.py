@@ -70,4 +70,6 @@ def test_the_reference_has_every_member_of_an_engine():
     not_public = re.findall(
         r"`(\w+)`", (ROOT / "docs/reference.md").read_text().split("An engine's")[1]
     )
-    assert members - {*dict(shown_in_the_reference())["stoker.Engine"], *not_public} == set()
+    attributes = re.findall(r"^ +(\w+) \(.*\): ", stoker.Engine.__doc__, re.M)
+    methods = dict(shown_in_the_reference())["stoker.Engine"]
+    assert members == {*attributes, *methods, *not_public}

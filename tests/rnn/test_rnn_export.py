@@ -205,6 +205,7 @@ def test_an_export_names_a_wrong_batch_first(dynamo):
 
 @each_kind
 @pytest.mark.parametrize("call", [by_packing, by_lengths], ids=["packed", "lengths"])
+@pytest.mark.torchscript
 def test_a_traced_model_fits_other_batches_and_trains(kind, call):
     ours, theirs = twins(kind, num_layers=2, bidirectional=True)
     traced = torch.jit.trace(Call(call, ours), dirty_batch(ours, EXAMPLE))
@@ -220,6 +221,7 @@ def test_a_traced_model_fits_other_batches_and_trains(kind, call):
             )
 
 
+@pytest.mark.torchscript
 def test_a_model_that_packs_by_keyword_traces_and_saves():
     model = tagger_with("LSTM")
     torch.jit.save(torch.jit.trace(model, tokens_of(EXAMPLE)), file := io.BytesIO())

@@ -50,10 +50,10 @@ def test_pack_sequence_is_torchs(lengths):
     assert_identical(rnn.pad_packed_sequence(expected), torch_rnn.pad_packed_sequence(expected))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+@pytest.mark.parametrize("traces", [False, pytest.param(True, marks=pytest.mark.torchscript)])
 @pytest.mark.parametrize("options", [{}, {"enforce_sorted": True}, {"enforce_sorted": False}])
 @pytest.mark.parametrize("lengths", [[3] * 40, [3] * 20 + [2] * 20, [1, 3, 2, 3] * 10])
-def test_equal_lengths_in_a_large_batch_come_in_torchs_order(lengths, options):
+def test_equal_lengths_in_a_large_batch_come_in_torchs_order(lengths, options, traces):
     x = torch.arange(120.0).view(3, 40)
     sequences = [x[:n, column] for column, n in enumerate(lengths)]
     is_sorted = lengths == sorted(lengths, reverse=True)
@@ -67,9 +67,10 @@ def test_equal_lengths_in_a_large_batch_come_in_torchs_order(lengths, options):
     ):
         assert torch.equal(packed.data, expected.data)
         assert_identical(torch_rnn.pad_packed_sequence(packed), rnn.pad_packed_sequence(expected))
-    inputs = x, torch.tensor(lengths)
-    traced = torch.jit.trace(lambda x, n: rnn.pack_padded_sequence(x, n, **options).data, inputs)
-    assert torch.equal(traced(*inputs), expected.data)
+    if traces:
+        inputs = x, torch.tensor(lengths)
+        pack = torch.jit.trace(lambda x, n: rnn.pack_padded_sequence(x, n, **options).data, inputs)
+        assert torch.equal(pack(*inputs), expected.data)
 
 
 def test_equal_lengths_in_an_order_of_the_users_own_are_put_back():
