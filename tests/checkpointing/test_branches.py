@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -90,6 +91,18 @@ def test_a_released_run_can_be_branched_with_its_best_model(tmp_path, monkeypatc
     released_job.run(tmp_path, "single")
     assert (tmp_path / "best.pt").read_bytes() == (parent / "best.pt").read_bytes()
     assert timeless(read_rows(tmp_path / "log")) == timeless(read_rows(parent / "log"))
+
+
+def test_a_branch_of_an_unfinished_released_run_says_that_it_has_no_best_model(
+    tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "tests/compatibility")
+    import released_job
+
+    with_parent = partial(Checkpoint, start_from=ROOT / "tests/fixtures/format-1/single-stopped")
+    monkeypatch.setattr(released_job.extensions, "Checkpoint", with_parent)
+    with pytest.warns(UserWarning, match="does not hold best.pt.*Copy it from the parent's folder"):
+        released_job.run(tmp_path, "single")
 
 
 def test_a_source_that_cannot_be_used_is_explained(tmp_path):

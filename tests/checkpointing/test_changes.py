@@ -1,11 +1,13 @@
 """A run goes on with other settings: by `allow_changes`, in stages, or after a user's edits."""
 
+import collections
 import json
 import math
 from contextlib import suppress
 from types import SimpleNamespace
 
 import ignite.handlers
+import numpy as np
 import pytest
 import torch
 from jobs import Job, Killed, Samples, bits, contents_of, kill, make_model, seed_all
@@ -434,3 +436,27 @@ def test_a_new_engine_does_not_take_the_runs_changes_for_the_scripts(tmp_path):
         with suppress(Killed):
             trainer.run(range(4), max_epochs=2)
     assert model.tau == 0.5**8
+
+
+@pytest.mark.parametrize(
+    "rates",
+    [np.linspace(1, 0, 9), collections.defaultdict(float, {4: 0.5})],
+    ids=["array", "defaultdict"],
+)
+def test_a_scheduler_may_hold_any_table_of_rates_through_several_stages(tmp_path, rates):
+    class Table(lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.rates = rates
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [float(self.rates[self.last_epoch])]
+
+    optimizer = sgd()
+    trainer = Engine(lambda batch: optimizer.step(), out=tmp_path)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, Table(optimizer).step)
+    weights = optimizer.param_groups[0]["params"][0]
+    trainer.extend(Checkpoint({"weights": weights, "optimizer": optimizer}))
+    trainer.run([0], max_epochs=2)
+    trainer.run([0], max_epochs=4)
+    assert optimizer.param_groups[0]["lr"] == 0.5

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from stoker import Engine, Events, load_checkpoint
 from stoker.checkpointing import serialization
-from stoker.checkpointing.saving import Contents, Saver
+from stoker.checkpointing.writer import Contents, Writer
 from stoker.distributed.coordinator import Coordinator
 from stoker.extensions import Checkpoint
 from stoker.storage import blocks
@@ -116,8 +116,8 @@ def test_loading_runs_no_code_from_a_file_even_if_its_checksums_are_right(tmp_pa
 
     parts = {name: {"objects": {"model": Payload()}} for name in ("objects", "rank-0")}
     contents = Contents({"status": "running", "epoch": 1, "iteration": 1, "ranks": 1}, parts)
-    saver = Saver(Checkpoints(tmp_path / "checkpoints"), keep=1)
-    saver.add("000001-iteration-1", contents, Coordinator())
+    writer = Writer(Checkpoints(tmp_path / "checkpoints"), keep=1)
+    writer.add("000001-iteration-1", contents, Coordinator())
     for attempt in (Job(data, tmp_path).run, lambda: load_checkpoint(tmp_path)):
         with pytest.raises(RuntimeError, match="without running code") as caught:
             attempt()
@@ -236,13 +236,13 @@ def test_a_write_that_fails_half_way_is_explained(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back writes in the background until it is set."""
-    event, real_add = threading.Event(), Saver.add
+    event, real_add = threading.Event(), Writer.add
 
     def add(*arguments):
         assert threading.current_thread() is threading.main_thread() or event.wait(30)
         real_add(*arguments)
 
-    monkeypatch.setattr(Saver, "add", add)
+    monkeypatch.setattr(Writer, "add", add)
     return event
 
 
@@ -286,13 +286,13 @@ def test_a_failed_write_is_raised_in_the_loop_before_the_next_is_due(tmp_path, g
 def test_buffers_are_reused_and_tied_weights_stay_tied(tmp_path, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
-    written, real_add = [], Saver.add
+    written, real_add = [], Writer.add
 
-    def add(saver, name, contents, *others):
+    def add(writer, name, contents, *others):
         written.append(contents.parts["objects"]["objects"]["model"])
-        real_add(saver, name, contents, *others)
+        real_add(writer, name, contents, *others)
 
-    monkeypatch.setattr(Saver, "add", add)
+    monkeypatch.setattr(Writer, "add", add)
     save(tmp_path, epochs=3, background=True, model=model)
     places = {state[f"{layer}.weight"].data_ptr() for state in written[:2] for layer in (0, 1)}
     assert len(places) == 1

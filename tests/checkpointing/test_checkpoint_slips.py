@@ -2,6 +2,7 @@
 
 import collections
 import pathlib
+import shutil
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
-from stoker import Engine, Events, load_checkpoint
+from stoker import Engine, Events, load_checkpoint, rng
+from stoker.checkpointing import manager, sharded
 from stoker.extensions import (
     Checkpoint,
     EarlyStopping,
@@ -329,3 +331,100 @@ def test_a_wrapper_that_leaves_its_optimizers_state_out_is_warned_about(tmp_path
 
     with pytest.warns(UserWarning, match=r"optimizer \(Adam\) steps but was not given"):
         train(tmp_path, wrapped)
+
+
+def test_a_named_tensor_of_another_shape_is_refused_with_both_shapes(tmp_path):
+    run(tmp_path, 1, queue=torch.zeros(2))
+    with pytest.raises(ValueError, match=r"'queue' does not fit.*was \(2,\), not \(3,\)"):
+        run(tmp_path, 2, queue=torch.zeros(3))
+
+
+def test_a_tensor_of_a_class_that_needs_code_to_load_is_refused(tmp_path):
+    class Tagged(torch.Tensor):
+        pass
+
+    with pytest.raises(TypeError, match="state of 'weights' holds an object of type Tagged"):
+        run(tmp_path, 1, weights=torch.zeros(2).as_subclass(Tagged))
+
+
+def test_an_unnamed_module_that_cannot_be_saved_warns_once_and_ends_no_run(tmp_path):
+    class WithPath(nn.Linear):
+        def get_extra_state(self):
+            return pathlib.Path("a")
+
+    trainer = idle(out=tmp_path)
+    trainer.state.head = WithPath(1, 1)
+    trainer.extend(Checkpoint({}))
+    with pytest.warns(UserWarning, match="state.head cannot be saved.*ignore=") as caught:
+        trainer.run([0], max_epochs=2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_file_in_place_of_the_folder_is_named(tmp_path):
+    (tmp_path / "checkpoints").touch()
+    with pytest.raises(NotADirectoryError, match="checkpoints is a file, where Checkpoint keeps"):
+        run(tmp_path, 1)
+
+
+def test_an_interrupted_run_does_not_go_on_after_another_has_used_its_folder(tmp_path):
+    trainer = echo(out=tmp_path)
+    trainer.extend(Checkpoint({}))
+    trainer.add_event_handler(Events.EPOCH_STARTED(once=2), trainer.interrupt)
+    trainer.run([1.0], max_epochs=3)
+    run(tmp_path, 3)
+    with pytest.raises(RuntimeError, match="while this one was interrupted. Build a new engine"):
+        trainer.run()
+
+
+def test_checkpoints_that_vanish_as_a_run_starts_are_not_taken_for_a_fresh_run(
+    tmp_path, monkeypatch
+):
+    run(tmp_path, 1)
+    folder = tmp_path / "checkpoints"
+    monkeypatch.setattr(manager, "check_handlers", lambda engine: shutil.rmtree(folder))
+    with pytest.raises(RuntimeError, match="were deleted as the run started. Put them back"):
+        run(tmp_path, 2)
+
+
+def test_a_resume_without_the_runs_accelerator_says_so(tmp_path, monkeypatch):
+    states = rng.global_rng_state() | {"cuda:99": torch.zeros(8, dtype=torch.uint8)}
+    with monkeypatch.context() as patch:
+        patch.setattr(rng, "global_rng_state", lambda: states)
+        run(tmp_path, 1)
+    with pytest.warns(UserWarning, match="RNG state of cuda:99, which this machine lacks"):
+        run(tmp_path, 2)
+
+
+def test_shards_that_leave_a_gap_are_an_error_and_no_random_values():
+    shards = {"0": [{"offsets": [0], "shape": [2], "values": torch.ones(2)}]}
+    with pytest.raises(RuntimeError, match="shards do not add up"):
+        sharded.fill({"0": torch.empty(4)}, [(shards, lambda values: values)])
+
+
+def with_set_data(out, epochs, again=None, **options):
+    trainer = echo(out=out)
+    trainer.extend(Checkpoint({}, **options))
+    trainer.add_event_handler(Events.EPOCH_STARTED(once=1), lambda: trainer.set_data([2.0]))
+    trainer.add_event_handler(Events.STARTED, lambda: again and trainer.set_data(again))
+    return trainer.run([1.0], max_epochs=epochs).batch
+
+
+def test_a_resume_after_set_data_names_the_handler_that_makes_it_exact(tmp_path):
+    for name in "ab":
+        with_set_data(tmp_path / name, 1)
+    with pytest.warns(UserWarning, match="called set_data, which a STARTED handler must repeat"):
+        assert with_set_data(tmp_path / "a", 2) == 1.0
+    assert with_set_data(tmp_path / "b", 2, again=[2.0]) == 2.0
+
+
+def test_a_finished_run_that_had_called_set_data_is_not_taken_for_another_script(tmp_path):
+    with_set_data(tmp_path, 1)
+    with_set_data(tmp_path, 1)
+
+
+def test_the_data_that_a_handler_sets_on_a_resume_is_compared_with_the_runs(tmp_path, capsys):
+    with_set_data(tmp_path, 1)
+    with pytest.warns(UserWarning, match=r"data\[0\] was 2.0, and is now 3.0"):
+        with_set_data(tmp_path, 2, again=[3.0])
+    assert with_set_data(tmp_path, 3, again=[4.0], allow_changes=True) == 4.0
+    assert "data[0] was 3.0, and is now 4.0" in capsys.readouterr().err

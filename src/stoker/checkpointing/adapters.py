@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stoker.checkpointing.mapped import copy_into
-from stoker.checkpointing.serialization import NotPlain, copied, decode, encode, encode_named
+from stoker.checkpointing.serialization import NotPlain, encode, encode_named, restored
 from stoker.rng import generator_state, set_generator_state
 
 Parameters = Mapping[str, Tensor]
@@ -46,7 +46,7 @@ class Adapter:
         return {}
 
     def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
-        self.holder.load_state_dict(decode(copied(state)))
+        self.holder.load_state_dict(restored(state))
 
 
 class ExtensionAdapter(Adapter):
@@ -67,7 +67,7 @@ class UnnamedAdapter(Adapter):
         return encode(type(state)(item for item in state.items() if _is_plain(item)))
 
     def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
-        saved = decode(copied(state))
+        saved = restored(state)
         if extras.get("is_partial"):
             saved = self.holder.state_dict() | saved
         if not isinstance(saved, dict) or saved:  # Such as that of a scaler that was not enabled.
@@ -98,7 +98,7 @@ class GeneratorAdapter(Adapter):
         return encode(generator_state(self.holder))
 
     def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
-        set_generator_state(self.holder, decode(copied(state)))
+        set_generator_state(self.holder, restored(state))
 
 
 class PlainAdapter(Adapter):

@@ -11,6 +11,7 @@ from stoker import data as stoker_data
 from stoker.checkpointing.checksum import sampled_checksum
 from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import is_stateful
+from stoker.checkpointing.inventory.run_inventory import RunInventory
 from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.serialization import copied, encode_named
 from stoker.data.parts import is_read_once, length_of, workers_of
@@ -34,22 +35,20 @@ class DataPosition:
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        make_state: Callable[[Any], DataState],
-        until_save: Callable[[], float],
+        self, engine: Engine, inventory: RunInventory, until_save: Callable[[Engine], float]
     ) -> None:
-        self._fetcher, self._state = engine.loop.fetcher, engine.state
-        self._make_state, self._until_save = make_state, until_save
+        self._engine: Engine = weakref.proxy(engine)
+        self._fetcher, self._inventory = engine.loop.fetcher, inventory
+        self._until_save, self._data_state = until_save, DataState(self._engine, inventory)
         self.data: Any = None
         self.record: dict[str, Any] | None = None
-        self._data_state: tuple[Any, DataState] | None = None
         self._dataset_fetcher: Callable[[], Any] | None = None
 
-    def data_state(self, data: Any) -> DataState:
-        if self._data_state is None or self._data_state[0] is not data:
-            self._data_state = data, self._make_state(data)
-        return self._data_state[1]
+    @property
+    def data_state(self) -> DataState:
+        if self._data_state.data is not self._engine.state.dataloader:
+            self._data_state = DataState(self._engine, self._inventory)
+        return self._data_state
 
     def start(self, data: Any) -> Iterator[Any]:
         if self.record is not None and data is self.data and is_read_once(data):
@@ -58,12 +57,12 @@ class DataPosition:
         if is_sequence(data):
             return self.follow(data, None, iter(data))
         record = {
-            "epoch": int(self._state.epoch),
+            "epoch": int(self._engine.state.epoch),
             "is_first": self.record is None or data is not self.data,
             "offset": 0,
             "loader": _seeding_state(data),
             "had_workers": has_live_workers(data),
-            "before_iter": self.data_state(data).snapshot(),
+            "before_iter": self.data_state.snapshot(),
             "witnesses": {},
         }
         return self.follow(data, record, start_pass(data))
@@ -81,7 +80,7 @@ class DataPosition:
         return itertools.chain.from_iterable(self._chunks(data, record, itertools.chain(batches)))
 
     def save(self, is_replaced: bool, walker: Walker) -> dict[str, Any]:
-        data, fetcher = self._state.dataloader, self._fetcher
+        data, fetcher = self._engine.state.dataloader, self._fetcher
         record = self.record if data is self.data else None
         has_ended = fetcher.has_ended or self._has_run_dry()
         is_inside = fetcher.is_open and not has_ended
@@ -109,7 +108,7 @@ class DataPosition:
             nonlocal has_ended
             number = record["offset"] + self._fetcher.taken + 1
             if number == 1:
-                record["before_first"] = self.data_state(data).rng_state()
+                record["before_first"] = self.data_state.rng_state()
             elif number == trial:
                 record["before_mark"] = self._snapshot(data, is_inside=True)
             elif _may_hold_position(data, record):
@@ -130,7 +129,7 @@ class DataPosition:
             if number >= dense:
                 gap = min(number, _WIDEST_GAP) - 1
                 if _may_hold_position(data, record):  # Then a resume reads one batch again.
-                    gap = int(min(gap, self._until_save()))
+                    gap = int(min(gap, self._until_save(self._engine)))
                 yield itertools.islice(batches, gap)
             # Not called here, where an error would end this generator.
             yield map(checked_batch, [None])
@@ -143,7 +142,7 @@ class DataPosition:
         return getattr(fetcher, "ended", False)
 
     def _snapshot(self, data: Any, is_inside: bool, walker: Walker | None = None) -> dict[str, Any]:
-        snapshot = self.data_state(data).snapshot(walker, is_quick=True)
+        snapshot = self.data_state.snapshot(walker, is_quick=True)
         if is_inside and isinstance(data, DataLoader) and is_stateful(data):
             state = data.state_dict()  # type: ignore[attr-defined]
             snapshot["loader"] = copied(encode_named(f"the {type(data).__name__}", state))

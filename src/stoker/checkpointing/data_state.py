@@ -1,6 +1,7 @@
 """What the next batch depends on, besides its number: RNG state, and the data's own state."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,10 @@ from stoker.checkpointing.inventory import kinds
 from stoker.checkpointing.inventory.baseline import on_cpu
 from stoker.checkpointing.inventory.run_inventory import RunInventory
 from stoker.checkpointing.inventory.walker import Walker
-from stoker.checkpointing.serialization import copied, decode, encode, encode_named, is_same
+from stoker.checkpointing.serialization import copied, encode, encode_named, is_same, restored
 from stoker.data.parts import epoch_attributes, named_parts
 from stoker.data.seeding import Seeding
-from stoker.engine import END
+from stoker.engine import END, Engine
 
 Snapshot = dict[str, Any]
 
@@ -25,8 +26,9 @@ Snapshot = dict[str, Any]
 class DataState:
     """That of the training data. It is walked each time, since a pass may replace its parts."""
 
-    def __init__(self, data: Any, inventory: RunInventory, walk: Callable[..., Walker]) -> None:
-        self._data, self._inventory, self._walk = data, inventory, walk
+    def __init__(self, engine: Engine, inventory: RunInventory) -> None:
+        self.data, self._inventory = engine.state.dataloader, inventory
+        self._walk = functools.partial(inventory.walk_data, engine)
         self._latest: Walker | None = None
 
     def generators(self, walker: Walker | None = None) -> dict[str, Any]:
@@ -42,7 +44,7 @@ class DataState:
             for key, entry in walker.entries.items()
             if entry.kind in ("object", "opaque")
             and not kinds.is_a(entry.value, DataLoader | Module)
-            if entry.has_state or (self._is_part(entry.value, walker) and is_stateful(entry.value))
+            if entry.has_state or (_is_part(entry.value, walker) and is_stateful(entry.value))
         }
 
     def is_readable(self) -> bool:
@@ -58,35 +60,29 @@ class DataState:
         return {"streams": encode(rng.global_rng_state()), "generators": generators}
 
     def set_rng_state(self, snapshot: Snapshot) -> None:
-        rng.set_global_rng_state(decode(copied(snapshot["streams"])))
+        rng.set_global_rng_state(restored(snapshot["streams"]))
         for key, generator in self.generators().items():
             if (state := snapshot["generators"].get(key)) is None:
                 continue
             if isinstance(generator, Seeding):
                 generator.load_state_dict(state)
             else:
-                rng.set_generator_state(generator, decode(copied(state)))
-
-    def states(self, walker: Walker | None = None) -> dict[str, Any]:
-        walker, states = walker or self._quick_walk(), {}
-        for key, part in self.stateful(walker).items():
-            # What merely lies within the data has its attributes saved, which is enough.
-            with suppress(*(() if self._is_part(part, walker) else (Exception,))):
-                states[key] = _state_of(part)
-        return states
+                rng.set_generator_state(generator, restored(state))
 
     def snapshot(self, walker: Walker | None = None, is_quick: bool = False) -> Snapshot:
-        walker = self._latest = walker or (
-            self._quick_walk() if is_quick else self._walk(self._latest, True)
-        )
-        baseline, entries = self._inventory.data, walker.entries.values()
-        return {
+        walker = self._latest = walker or self._walk(self._latest, not is_quick)
+        baseline, entries, states = self._inventory.data, walker.entries.values(), {}
+        snapshot = {
             **self.rng_state(walker),
-            "epochs": {path: epoch_attributes(p) for path, p in named_parts(self._data).items()},
-            "values": on_cpu(self._inventory.data.save(walker)),
-            "states": self.states(walker),
-            "sampled": [baseline.digest_of(e) for e in entries if e.identity is not None],
+            "epochs": {path: epoch_attributes(p) for path, p in named_parts(self.data).items()},
+            "values": on_cpu(baseline.save(walker)),
         }
+        for key, part in self.stateful(walker).items():
+            # What merely lies within the data has its attributes saved, which is enough.
+            with suppress(*(() if _is_part(part, walker) else (Exception,))):
+                states[key] = _state_of(part)
+        sampled = [baseline.digest_of(entry) for entry in entries if entry.identity is not None]
+        return snapshot | {"states": states, "sampled": sampled}
 
     def prepare(self, snapshots: Iterable[Snapshot]) -> None:
         """Before any of these is restored, and while the data is as the script has made it."""
@@ -94,7 +90,7 @@ class DataState:
         for snapshot in snapshots:
             keys.update(snapshot.get("values", ()))
             if "values" not in snapshot:
-                self._rename(snapshot, walker)
+                legacy.rename_paths(snapshot, self.data, walker.seen)
         self._inventory.data.keep_first(walker, keys)
 
     def restore(
@@ -106,12 +102,11 @@ class DataState:
         only: str = "",
     ) -> None:
         """A state is loaded if it differs, or `again` in any case, into the parts under `only`."""
-        parts = named_parts(self._data)
-        for path, part in parts.items():
+        for path, part in named_parts(self.data).items():
             _set_epoch(part, snapshot["epochs"].get(path, {}))
         for name, value in snapshot.get("steered", {}).items():
             path, _, attribute = name.rpartition(":")
-            if getattr(part := legacy.find(self._data, path), attribute, value) != value:
+            if getattr(part := legacy.find(self.data, path), attribute, value) != value:
                 setattr(part, attribute, value)
         self.restore_values(snapshot, only)
         has_loaded = False
@@ -121,11 +116,11 @@ class DataState:
                 continue
             if not again and is_same(_state_of(part), state):
                 continue
-            part.load_state_dict(decode(copied(state)))
+            part.load_state_dict(restored(state))
             # A state that says "at the end" leaves some with one empty pass to give. Use it up.
             if between_passes and hasattr(part, "__iter__") and next(iter(part), END) is not END:
                 _set_epoch(part, snapshot["epochs"].get(key.lstrip("|"), {}))
-                part.load_state_dict(decode(copied(state)))
+                part.load_state_dict(restored(state))
             has_loaded = True
         if has_loaded and not again:  # A state may say where every later pass is to start.
             self.restore_values(snapshot, only)
@@ -140,27 +135,15 @@ class DataState:
         self._latest = self._walk(self._latest)
         return self._latest
 
-    def _is_part(self, value: object, walker: Walker) -> bool:
-        return id(value) in walker.entered or issubclass(type(value), kinds.DATA_TYPES)
-
-    def _rename(self, snapshot: Snapshot, walker: Walker) -> None:
-        """A snapshot without an inventory has dotted paths where there are keys now."""
-
-        def key_for(path: str) -> str:
-            if path.startswith("objects."):
-                return path.replace("objects.", "named|", 1)
-            found = legacy.find(self._data, path) if path.startswith("data") else None
-            found = getattr(found, "seeding", found) if isinstance(found, DataLoader) else found
-            return walker.seen.get(id(found), path)
-
-        for group in snapshot.keys() & {"generators", "states"}:
-            snapshot[group] = {key_for(path): state for path, state in snapshot[group].items()}
-
 
 def snapshots_in(saved: Mapping[str, Any]) -> list[Snapshot]:
     """Those of a saved position in the data."""
     names = ("before_iter", "before_first", "before_mark", "before_latest")
     return [saved["now"], *(saved["pass"][name] for name in names if name in (saved["pass"] or ()))]
+
+
+def _is_part(value: object, walker: Walker) -> bool:
+    return id(value) in walker.entered or issubclass(type(value), kinds.DATA_TYPES)
 
 
 def _state_of(part: Any) -> Any:

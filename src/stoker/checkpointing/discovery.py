@@ -48,9 +48,9 @@ def checked_objects(objects: Any) -> dict[str, Any]:
             type(holder) is dict and not _KEYS_OF_STATES.isdisjoint(holder)
         )
         if kind == "code" or is_state:
+            given = "a state dict" if is_state else describe(holder)
             raise TypeError(
-                f"{name!r} is {describe(holder)}, which has no state_dict and load_state_dict. "
-                f"Pass the object itself, not its state_dict(): {example}."
+                f"{name!r} is {given}. Pass the object itself, not its state_dict(): {example}."
             )
         if kind in ("atom", "skipped"):
             raise TypeError(

@@ -16,11 +16,27 @@ from stoker.storage.opening import find_checkpoint, opened
 def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:
     """The state dicts of the objects that `Checkpoint` was given, by name, on the CPU.
 
-    `out` is a run's folder or URL, for its newest whole checkpoint, or that of one checkpoint.
-    A named list or dict comes back as one, and a plain object as a dict of its attributes.
-    The run may be going on. Loading runs no code from the files::
+    It needs no engine, runs no code from the files, and works while the run goes on. A model's
+    keys are those of the bare model, without the prefixes of DDP or `torch.compile`, and sharded
+    tensors come back whole. A named tensor, list or dict comes back as one, and a plain object as
+    a dict of its attributes.
 
-        model.load_state_dict(load_checkpoint("runs/digits")["model"])
+    >>> import tempfile, torch
+    >>> from stoker import Engine
+    >>> from stoker.extensions import Checkpoint
+    >>> out, model = tempfile.mkdtemp(), torch.nn.Linear(3, 1)
+    >>> trainer = Engine(lambda batch: None, out=out)
+    >>> _ = trainer.extend(Checkpoint({"model": model}))
+    >>> _ = trainer.run([0])
+    >>> model.load_state_dict(load_checkpoint(out)["model"])
+    <All keys matched successfully>
+
+    Args:
+        out: A run's folder or URL, for its newest whole checkpoint, or that of one checkpoint.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint there.
+        RuntimeError: Every checkpoint there is damaged, or is of a newer format.
     """
     if not isinstance(out, str | os.PathLike):
         raise TypeError(f"load_checkpoint takes the path of a run's folder, not {describe(out)}.")

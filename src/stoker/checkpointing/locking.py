@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from stoker.checkpointing.ranks import run_on_rank_0
 from stoker.engine import Engine
 from stoker.messages import warn
 from stoker.storage import disk
@@ -29,8 +30,6 @@ def locked(engine: Engine) -> Iterator[OSError | None]:
         return may_pass(error) and not is_answer and not isinstance(error, Timeout)
 
     def take() -> OSError | None:
-        if coordinator.rank:
-            return None
         disk.make_folder(path.parent)
         try:
             retry(lambda: lock.acquire(blocking=False), path, passes=passes)
@@ -62,7 +61,7 @@ def locked(engine: Engine) -> Iterator[OSError | None]:
             )
 
     try:
-        read_only = coordinator.run_on_all("the folder's lock", take)[0]
+        read_only = run_on_rank_0(coordinator, "the folder's lock", take)
         if read_only is None:
             coordinator.run_on_all("the folder's lock", look)
         yield read_only

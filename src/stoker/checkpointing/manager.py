@@ -2,11 +2,12 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.checkpointing.discovery import check_handlers, plain_handlers
 from stoker.checkpointing.inventory.findings import Finding
@@ -15,14 +16,12 @@ from stoker.checkpointing.locking import locked
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Status
-from stoker.checkpointing.repair import Repairer
 from stoker.checkpointing.resume import Resume
 from stoker.checkpointing.run_state import RunState, Script
-from stoker.checkpointing.saving import Contents, Saver
 from stoker.checkpointing.settings import AllowChanges
 from stoker.checkpointing.signals import Signals
 from stoker.checkpointing.source import Source, own_source, parent_source
-from stoker.checkpointing.writer import Writer
+from stoker.checkpointing.writer import Contents, Writer
 from stoker.engine import EndEvents, Engine, RunHook, StopRequest
 from stoker.events import CountFilter, EventEnum, Events
 from stoker.messages import say, warn
@@ -85,16 +84,16 @@ class CheckpointManager(RunHook):
         self._found: str | None = None  # The newest checkpoint when this call began.
         self._store.abandoned.clear()
         mirror = engine.files.mirror
-        self._saver = Saver(self._store, self.options.keep, mirror.push if mirror else None)
-        self._saver.previous = self._previous
-        self._writer = Writer(self._saver, self.options.background)
+        self._writer = Writer(self._store, self.options.keep, mirror.push if mirror else None)
+        self._writer.previous = self._previous
         try:
             with locked(engine) as self._read_only, ExitStack() as self._stack:
                 self._look_at_folder(engine)
                 self._earlier_data: object = engine.state.dataloader
                 self._stack.enter_context(signals.caught())
                 self._watcher = OptimizerWatcher(engine, self.script.objects)
-                self._stack.enter_context(self._watcher)
+                hook = register_optimizer_step_post_hook(self._watcher.after_step)
+                self._stack.callback(hook.remove)
                 self._stack.callback(self._clean_up, engine)
                 yield
         except StopRequest:
@@ -115,13 +114,12 @@ class CheckpointManager(RunHook):
     def restore(self, engine: Engine, data: object) -> bool:
         check_handlers(engine)
         walks = self.script.begin(engine)
-        until_save = functools.partial(self._until_save, weakref.proxy(engine))
-        self._run = RunState(engine, self.script, data, until_save)
+        self._run = RunState(engine, self.script, data, self._until_save)
         self._saved_at: tuple[int, bool] | None = None
         self._permanent_at = None
         was_in_memory, self._is_in_memory = self._is_in_memory, False
         if not self.has_saved_run(engine):
-            self._saver.previous = None
+            self._writer.previous = None
             return self._check_writable()
         self._signals.has_nothing_to_save = True
         source = self._source(engine)
@@ -129,9 +127,8 @@ class CheckpointManager(RunHook):
         resume = Resume(self._run, source, self.options.allow_changes, in_memory)
         resume.has_new_data = data is not self._earlier_data
         goes_on = resume.load(engine, walks)
-        self._newest = None if source.parent else source.newest.name
-        self._saver.previous = None if source.parent else resume.found
-        self._found = self._newest
+        self._newest = self._found = None if source.parent else source.newest.name
+        self._writer.previous = None if source.parent else resume.found
         self._resume = resume if goes_on else None
         self._is_in_memory = not goes_on and not resume.is_past_limit
         if not goes_on:
@@ -142,15 +139,12 @@ class CheckpointManager(RunHook):
     def after_started(self, engine: Engine) -> None:
         resume, self._resume = self._resume, None
         engine.loop.fetcher.make_iterator = self._run.data_position.start
-        if resume:
-            resume.after_started(engine)
         self._run.handlers = plain_handlers(engine)
         if resume:
-            resume.repeat_removals(engine)
+            resume.after_started(engine)
         walks = self.script.note_started(engine)
         if resume:
-            resume.check(walks)
-            self.lost = resume.lost
+            self.lost = resume.check(walks)
         self._signals.has_nothing_to_save, self._run.has_begun = False, True
 
     def after_resume(self, engine: Engine) -> None:
@@ -194,7 +188,7 @@ class CheckpointManager(RunHook):
         if self._newest is None:
             assert start_from is not None
             return parent_source(engine, start_from, self._stack)
-        source = own_source(engine, self._store, Repairer(engine, self.script.objects))
+        source = own_source(engine, self._store, self.script.objects)
         parent = (source.record or {}).get("parent") or {}
         if start_from is not None and parent.get("path") != without_passwords(str(start_from)):
             began = f"branched from {parent['path']}" if parent else "is no branch"
@@ -253,7 +247,7 @@ class CheckpointManager(RunHook):
             self._writer.close(abandon=True)
             raise
         finally:
-            self._previous = self._saver.previous
+            self._previous = self._writer.previous
             del self._watcher, self._earlier_data
             if not engine.extensions.are_running:
                 engine.loop.fetcher.make_iterator = None
@@ -264,15 +258,15 @@ class CheckpointManager(RunHook):
                         self.script.note_end(engine)
 
     def _collect(self, engine: Engine, status: Status) -> Contents:
-        contents = self._run.collect(engine, status, self._watcher)
         is_permanent = self.options.keep is None or self._permanent_at == engine.state.iteration
-        return contents._replace(summary=contents.summary | {"permanent": is_permanent})
+        return self._run.collect(engine, status, is_permanent, self._watcher)
 
     def _save(self, engine: Engine, status: Status, waits: bool) -> None:
         self.wait(engine)  # So that SAVED has fired before its checkpoint can be pruned.
+        waits = waits or not self.options.background
         with engine.dispatcher.around("Checkpoint"):
             self._write(engine, self._collect(engine, status), waits)
-        if waits or not self.options.background:
+        if waits:
             self._announce_saves(engine)
 
     def _write(self, engine: Engine, contents: Contents, waits: bool) -> None:

@@ -20,14 +20,12 @@ def mark(storage: Any, location: str) -> Any:
     return storage
 
 
-def release(tensor: object) -> None:
+def release(tensor: Any) -> None:
     """Give back the pages that reading it has brought in. Reading it again brings them back."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not hasattr(mmap, "MADV_DONTNEED"):
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return
-    assert isinstance(tensor, Tensor)
-    if tensor.layout == torch.strided and getattr(
-        storage := tensor.untyped_storage(), _MARK, False
-    ):
+    storage = tensor.untyped_storage()
+    if getattr(storage, _MARK, False) and hasattr(mmap, "MADV_DONTNEED"):
         skipped = -storage.data_ptr() % mmap.PAGESIZE  # Whole pages only.
         length = (storage.nbytes() - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         if length > 0:

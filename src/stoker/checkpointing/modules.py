@@ -1,5 +1,6 @@
 """Saves a module's weights and modes, under names that no wrapper changes."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
@@ -7,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import DataParallel, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stoker import torch_internals as internals
@@ -39,15 +39,14 @@ class ModuleAdapter(Adapter):
             for name, weight in internals.module_parts(module).weights.items()
         }
 
-    def other_layers(self, first: Mapping[str, Any]) -> list[str]:
-        """The weights that the script's module lacks or has otherwise, apart from mere buffers."""
+    def compare(self, first: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Against the `first` shapes: the buffers of another size, and the layers that differ."""
         now, buffers = self.shapes(), self._buffers()
-        names = (
-            name for name in {**first, **now} if first.get(name, 0) not in (None, now.get(name, 0))
-        )
-        others = [name for name in names if name not in buffers or name not in first]
+        names = {**first, **now} if first else {}
+        changed = [name for name in names if first.get(name, 0) not in (None, now.get(name, 0))]
+        others = [name for name in changed if name not in buffers or name not in first]
         has_other_parameter = any(name not in buffers for name in others)
-        return others if has_other_parameter else []
+        return [name for name in changed if name in buffers], others if has_other_parameter else []
 
     def state(self) -> Any:
         return encode_named(self.label, bare_state(self.holder), devices=False)
@@ -55,11 +54,7 @@ class ModuleAdapter(Adapter):
     def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
         held = encode(held_gradients(sharded_modules([self.holder])), devices=False)
         modes = {path: module.training for path, module in self._modules}
-        now, buffers = self.shapes(), self._buffers()
-        resized = [
-            name for name in buffers if first and first.get(name, 0) not in (None, now.get(name, 0))
-        ]
-        others = self.other_layers(first) if first else []
+        resized, others = self.compare(first)
         return {"modes": modes, "held": held, "resized": resized, "other_layers": others}
 
     def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
@@ -84,33 +79,29 @@ class ModuleAdapter(Adapter):
     def load_weights(self, state: Mapping[str, Any]) -> None:
         bare, present = self._bare, self.holder.state_dict(keep_vars=True)
         wrapped = {bare(name): name for name in present}
-        renamed = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
-        renamed.update(
-            {name: shard_like(value, present.get(name)) for name, value in renamed.items()}
-        )
+        layers = dict(self.holder.named_modules(remove_duplicate=False))
         saved = internals.layer_versions(state) or {}
-        paths = (path for path, _ in self.holder.named_modules(remove_duplicate=False))
-        versions = {path: saved[bare(path)] for path in paths if bare(path) in saved}
-        # What is no weight, such as a layer's extra state, may be kept as it is given.
-        weights = {
-            *dict(self.holder.named_parameters(remove_duplicate=False)),
-            *dict(self.holder.named_buffers(remove_duplicate=False)),
-        }
-        renamed.update({name: copied(v) for name, v in renamed.items() if name not in weights})
+        versions = {path: saved[bare(path)] for path in layers if bare(path) in saved}
+        renamed = OrderedDict((wrapped.get(name, name), value) for name, value in state.items())
+        weights: set[str] = set()
         with ExitStack() as hooks:
-            for path, layer in self.holder.named_modules():
-                own = [
-                    renamed.get(f"{path}.{name}".lstrip("."))
-                    for name in internals.module_parts(layer).weights
-                ]
+            for path, layer in layers.items():
+                names = internals.module_parts(layer).weights
+                own = [f"{path}.{name}".lstrip(".") for name in names]
+                weights.update(own)
                 if own and not isinstance(layer, torch.jit.ScriptModule):
-                    hooks.enter_context(layer.register_load_state_dict_post_hook(_releasing(own)))
+                    release = functools.partial(_release, [renamed.get(name) for name in own])
+                    hooks.enter_context(layer.register_load_state_dict_post_hook(release))
+            for name, value in renamed.items():
+                value = shard_like(value, present.get(name))
+                # What is no weight, such as a layer's extra state, may be kept as it is given.
+                renamed[name] = value if name in weights else copied(value)
             self.holder.load_state_dict(internals.with_layer_versions(renamed, versions))
         for name, value in renamed.items():
             now = present.get(name)
             if isinstance(value, Tensor) and isinstance(now, Tensor) and now.dtype != value.dtype:
                 saved_as = f"{bare(name)} of {self.label} was saved as {value.dtype}"
-                warn(f"{saved_as}, and is now {now.dtype}.")
+                warn(f"{saved_as}, and is now {now.dtype}. The saved values are cast to that.")
                 return
 
 
@@ -118,7 +109,8 @@ def bare_namer(model: Module) -> Callable[[str], str]:
     """Gives the name that something in the model would have if no part of it were wrapped."""
     inner_paths = set()
     for path, module in model.named_modules(remove_duplicate=False):
-        if child := _wrapped_child(module):
+        if (inner := internals.wrapped_module(module)) is not None:
+            child = next(name for name, each in module.named_children() if each is inner)
             inner_paths.add((*filter(None, path.split(".")), child))
 
     def bare(name: str) -> str:
@@ -168,25 +160,14 @@ def load_gradients(parameters: Mapping[str, Tensor], saved: Mapping[str, Any]) -
                 parameter.grad = mapped.clone(gradient).to(parameter.device, dtype)
 
 
-def _releasing(tensors: list[Any]) -> Callable[[Module, Any], None]:
-    def release(layer: Module, problems: Any) -> None:
-        for tensor in tensors:
-            mapped.release(tensor)
-
-    return release
+def _release(tensors: list[Any], layer: Module, problems: Any) -> None:
+    for tensor in tensors:
+        mapped.release(tensor)
 
 
-def _resize_buffer(module: Module, name: str, saved: Tensor | None) -> None:
+def _resize_buffer(module: Module, name: str, saved: Any) -> None:
     buffers = internals.buffers_of(module)
     present = buffers.get(name)
     if saved is None or present is None or present.shape != saved.shape:
         like = present if present is not None else next(module.parameters(), saved)
-        device = like.device if like is not None else None
-        buffers[name] = None if saved is None else torch.empty_like(saved, device=device)
-
-
-def _wrapped_child(module: Module) -> str | None:
-    """The name of the module inside, if this one is only a wrapper."""
-    if isinstance(module, DataParallel | DistributedDataParallel):
-        return "module"
-    return None if internals.uncompiled(module) is module else internals.COMPILED_CHILD
+        buffers[name] = None if saved is None else torch.empty_like(saved, device=like.device)

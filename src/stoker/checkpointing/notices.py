@@ -8,23 +8,27 @@ from torch.nn import Module, RNNBase
 
 from stoker.checkpointing.inventory.findings import Finding, how_to_ignore, listed
 from stoker.checkpointing.objects import Matches
-from stoker.checkpointing.progress import Status
-from stoker.checkpointing.run_state import machine
+from stoker.checkpointing.progress import Status, limit_of
 from stoker.engine import Engine
 from stoker.messages import say, warn
 from stoker.rng import has_device
-from stoker.storage import checkpoints
+from stoker.storage.checkpoints import FOLDER
 
 _MOST_CHANGES = 12
 
 
+def machine() -> dict[str, Any]:
+    return {"torch": str(torch.__version__), "the number of threads": torch.get_num_threads()}
+
+
+def warn_inexact(problem: str) -> None:
+    warn(f"this resume may not be exact: {problem}")
+
+
 def news(engine: Engine, name: str, status: Status, goes_on: bool, then: Mapping[str, Any]) -> str:
     """`then` is the machine that the run had."""
-    state, shown, parent = (
-        engine.state,
-        f"{engine.files.location}/{checkpoints.FOLDER}",
-        engine.run_record.parent,
-    )
+    state, parent = engine.state, engine.run_record.parent
+    shown = f"{engine.files.location}/{FOLDER}"
     where = f"epoch {state.epoch}, iteration {state.iteration}"
     afresh = f"To start afresh, delete {shown} or choose another folder."
     if goes_on:
@@ -37,7 +41,7 @@ def news(engine: Engine, name: str, status: Status, goes_on: bool, then: Mapping
         return f"Continuing from {shown}/{name}: {where}.{rounding}"
     if status == "stopped":
         return f"This run has already finished: it stopped early, at {where}. {afresh}"
-    limit = _limit_of(engine)
+    limit, _ = limit_of(state)
     if status == "completed":
         text = f"This run has already finished, at {where}."
     else:
@@ -46,7 +50,7 @@ def news(engine: Engine, name: str, status: Status, goes_on: bool, then: Mapping
 
 
 def past_limit(engine: Engine, path: str) -> str:
-    state, limit = engine.state, _limit_of(engine)
+    state, limit = engine.state, limit_of(engine.state)[0]
     return (
         f"start_from= is {path}, at epoch {state.epoch} and iteration {state.iteration}, which is "
         f"past {limit}={getattr(state, limit)}. A branch goes on with its parent's counters, so "
@@ -75,60 +79,59 @@ def warn_of_differences(differences: Sequence[str], engine: Engine, goes_on: boo
 
 def warn_of_other_data(change: str | None, differences: Sequence[str]) -> None:
     """`change` is one to its size, and the `differences` are what the inventory has found."""
-    warn(
-        f"this resume may not be exact: {change or 'the data is not as it was'}."
-        f"{_lines(differences)}{chr(10) if differences else ' '}Seed whatever builds or splits it, "
-        "undo the change, or choose another out= to start afresh. If the change is meant, write "
+    warn_inexact(
+        f"{change or 'the data is not as it was'}.{_lines(differences)}"
+        f"{chr(10) if differences else ' '}Seed whatever builds or splits it, undo the change, or "
+        "choose another out= to start afresh. If the change is meant, write "
         "Checkpoint(..., allow_changes=True)."
+    )
+
+
+def warn_of_other_ranks(then: int, now: int, differences: Sequence[str]) -> None:
+    warn_inexact(
+        f"the number of ranks was {then} and is now {now}. The weights and optimizers are "
+        "restored, but each rank's samples, RNG state and buffers, accumulated gradients and the "
+        f"means of the log's next row will differ. For an exact resume, start {then} again."
+        + _lines(differences)
     )
 
 
 def warn_of_lost(lost: Sequence[Finding]) -> None:
     if lost:
-        warn(
-            "this resume may not be exact: the run had changed values that no checkpoint holds:"
-            + listed(lost)
-            + how_to_ignore(lost)
-        )
+        problem = "the run had changed values that no checkpoint holds:"
+        warn_inexact(problem + listed(lost) + how_to_ignore(lost))
 
 
 def gained_and_lost(matches: Matches, warns: bool) -> list[str]:
     """Warns of them, or else describes them."""
     gained, lost = ", ".join(each.label for each in matches.gained), ", ".join(matches.lost)
     if not warns:
-        return [
-            f"the script has {verb} {what}"
-            for verb, what in (("gained", gained), ("lost", lost))
-            if what
-        ]
+        both = {"gained": gained, "lost": lost}
+        return [f"the script has {verb} {what}" for verb, what in both.items() if what]
     if gained:
         warn(
-            f"the script has gained {gained}, which the checkpoint lacks. The run goes on, with "
-            "no earlier progress there."
+            f"the script has gained {gained}, which the checkpoint lacks. The run goes on, and "
+            "what is new starts as the script has set it up."
         )
     if lost:
-        warn(f"the script has lost {lost}, which the checkpoint holds. The run goes on without.")
+        warn(f"the script has lost {lost}, whose saved state is dropped. The run goes on.")
     return []
 
 
 def warn_of_hardware(saved: Mapping[str, Any], holders: Iterable[Any]) -> None:
     devices = [name for name in saved["data"]["now"]["streams"] if ":" in name]
     if devices and not has_device(torch.device(devices[0])):
-        warn(f"this resume may not be exact: the run drew from {devices[0]}, which is not here.")
+        warn_inexact(f"the checkpoint has the RNG state of {devices[0]}, which this machine lacks.")
     models = (holder for holder in holders if isinstance(holder, Module))
     for layer in (layer for model in models for layer in model.modules()):
         has_dropout = isinstance(layer, RNNBase) and layer.dropout and layer.num_layers > 1
         if has_dropout and torch.backends.cudnn.is_acceptable(next(layer.parameters())):  # type: ignore[no-untyped-call]
-            warn(
-                f"this resume may not be exact: cuDNN keeps the RNG state for the dropout of "
-                f"{type(layer).__name__} where no checkpoint can reach it. Stack single layers "
-                "with nn.Dropout in between, or set torch.backends.cudnn.enabled = False."
+            warn_inexact(
+                f"cuDNN keeps the RNG state for the dropout of {type(layer).__name__} where no "
+                "checkpoint can reach it. Stack single layers with nn.Dropout in between, or set "
+                "torch.backends.cudnn.enabled = False."
             )
             return
-
-
-def _limit_of(engine: Engine) -> str:
-    return "max_epochs" if engine.state.max_iters is None else "max_iters"
 
 
 def _lines(changes: Sequence[str]) -> str:

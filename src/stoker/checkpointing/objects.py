@@ -13,11 +13,17 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stoker.checkpointing import adapters
 from stoker.checkpointing.checksum import is_dense
-from stoker.checkpointing.discovery import find_stateful, is_stateful, pair
+from stoker.checkpointing.discovery import StatefulEntry, find_stateful, is_stateful, pair
 from stoker.checkpointing.inventory.entry import Entry
 from stoker.checkpointing.inventory.findings import REDO
 from stoker.checkpointing.modules import ModuleAdapter, load_gradients, save_gradients
-from stoker.checkpointing.optimizers import OptimizerAdapter, settings_of
+from stoker.checkpointing.optimizers import (
+    OptimizerAdapter,
+    copy_of,
+    options_of,
+    schedulers_in,
+    settings_of,
+)
 from stoker.checkpointing.serialization import encode, is_same, leaves
 from stoker.distributed import world_size
 from stoker.distributed.fsdp import reshard
@@ -36,11 +42,8 @@ _ADAPTERS: dict[Any, type[adapters.Adapter]] = {
 
 def adapter_for(holder: Any, label: str = "", is_named: bool = True) -> adapters.Adapter:
     fitting = (adapter for kind, adapter in _ADAPTERS.items() if isinstance(holder, kind))
-    other = adapters.Adapter if is_named else adapters.UnnamedAdapter
-    return next(
-        fitting,
-        other if is_stateful(holder) else adapters.PlainAdapter,
-    )(holder, label)
+    stateful = adapters.Adapter if is_named else adapters.UnnamedAdapter
+    return next(fitting, stateful if is_stateful(holder) else adapters.PlainAdapter)(holder, label)
 
 
 class Match(NamedTuple):
@@ -55,13 +58,18 @@ class Matches(NamedTuple):
     found: list[Match]
     gained: list[adapters.Adapter]  # The script's, which the checkpoint lacks.
     lost: list[str]  # The labels of the reverse.
-    files: dict[str, str]  # The name that each file that an extension had claimed has now.
-    owners: list[tuple[Extension, list[str]]]  # With the names of the files that each owned.
+    pairs: list[tuple[StatefulEntry, dict[str, Any]]]  # Extensions and handlers, and their records.
+    kept_files: dict[str, bool]  # Of each claimed file, whether the script had and has its owner.
 
     def file_names(self, engine: Engine) -> dict[str, str]:
-        """`files`, and the owned ones. Call it after the load, on which their names may depend."""
-        pairs = (zip(then, _owned_names(engine, it), strict=False) for it, then in self.owners)
-        return self.files | dict(itertools.chain(*pairs))
+        """The name that each extension's file has now. It may depend on what has been loaded."""
+        names: dict[str, str] = {}
+        for entry, record in self.pairs:
+            names.update(zip(record["files"], entry.files, strict=False))
+        for entry, record in self.pairs:
+            if "owned" in record:
+                names.update(zip(record["owned"], _owned_names(engine, entry.holder), strict=False))
+        return names
 
 
 class Start(NamedTuple):
@@ -71,6 +79,7 @@ class Start(NamedTuple):
     settings: dict[str, Any]
     shapes: dict[str, Any]
     trainable: dict[str, bool]
+    options: list[dict[str, Any]]  # Those of an optimizer's groups.
     stages: list[int]  # An optimizer's number of groups when each call of `run` ended.
 
 
@@ -79,13 +88,12 @@ class SavedObjects:
         self._named = named
         self._unnamed: dict[str, tuple[str, Any]] = {}
         """What the inventory has found, by its key there, with its path."""
-        self.starts: dict[int, Start] = {}  # By the object's id.
+        self.starts: dict[int, Start] = {}  # By the object's id, as the next three are.
+        self.first_states: dict[int, dict[str, Any]] = {}  # Of schedulers, from before any load.
         self.settings: dict[int, dict[str, Any]] = {}
         """Those that the run goes by. They are a checkpoint's, if the script's did not apply."""
-        self._unsaved: set[str] = set()  # The keys of the unnamed that could not be saved.
-        self.kept_files: dict[str, bool] = {}
-        """After `match`: of each claimed file, whether the script had and has its owner."""
         self._shapes: dict[int, dict[str, Any]] = {}  # After STARTED, or the latest warning.
+        self._unsaved: set[str] = set()  # The keys of the unnamed that could not be saved.
 
     def named(self, engine: Engine) -> dict[str, Any]:
         """Without the engine and its data, which users name by habit. They are saved anyway."""
@@ -119,14 +127,16 @@ class SavedObjects:
 
     def note_starts(self, engine: Engine) -> None:
         for holder in self.holders(engine):
-            # Not Checkpoint itself, which would then hold itself.
-            if id(holder) not in self.starts and not (
-                isinstance(holder, Extension) and holder.run_hook
-            ):
-                adapter, settings = adapter_for(holder), settings_of(holder)
+            is_self = isinstance(holder, Extension) and holder.run_hook  # It would hold itself.
+            if id(holder) not in self.starts and not is_self:
+                adapter = adapter_for(holder)
+                settings = self.settings[id(holder)] = settings_of(holder)
                 trainable = {name: p.requires_grad for name, p in adapter.parameters().items()}
-                self.starts[id(holder)] = Start(holder, settings, adapter.shapes(), trainable, [])
-                self.settings[id(holder)] = settings
+                options = options_of(holder) if isinstance(holder, Optimizer) else []
+                start = Start(holder, settings, adapter.shapes(), trainable, options, [])
+                self.starts[id(holder)] = start
+            for scheduler in schedulers_in(holder):
+                self.first_states.setdefault(id(scheduler), copy_of(scheduler.state_dict()))
 
     def note_shapes(self, engine: Engine) -> None:
         self._shapes = {id(each): adapter_for(each).shapes() for each in self.holders(engine)}
@@ -136,23 +146,26 @@ class SavedObjects:
             if isinstance(start.holder, Optimizer):
                 start.stages.append(len(start.holder.param_groups))
 
+    def save_one(
+        self, adapter: adapters.Adapter, parameters: adapters.Parameters, spent: Container[int] = ()
+    ) -> tuple[Any, dict[str, Any]]:
+        """Its state, and its extras. `spent` has the ids of parameters whose gradients may go."""
+        start = self.starts.get(id(adapter.holder), Start(None, {}, {}, {}, [], []))
+        extras = adapter.extras(parameters, start.shapes) | {
+            "gradients": encode(save_gradients(adapter.parameters(), spent), devices=False),
+            "settings": self.settings.get(id(adapter.holder), {}),
+            "frozen_at_start": [name for name, is_on in start.trainable.items() if not is_on],
+            "stages": list(start.stages),
+        }
+        self._check_shapes(adapter)
+        return adapter.state(), extras
+
     def save(
         self, engine: Engine, parameters: adapters.Parameters, spent: Container[int]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The part for the file that all ranks share, and the part for this rank's file."""
+        save_one = functools.partial(self.save_one, parameters=parameters, spent=spent)
         named, handlers = self.named(engine), []
-
-        def save_one(adapter: adapters.Adapter) -> tuple[Any, dict[str, Any]]:
-            start = self.starts.get(id(adapter.holder), Start(None, {}, {}, {}, []))
-            extras = adapter.extras(parameters, start.shapes) | {
-                "gradients": encode(save_gradients(adapter.parameters(), spent), devices=False),
-                "settings": self.settings.get(id(adapter.holder), {}),
-                "frozen_at_start": [name for name, is_on in start.trainable.items() if not is_on],
-                "stages": list(start.stages),
-            }
-            self._check_shapes(adapter)
-            return adapter.state(), extras
-
         shared: dict[str, list[Any]] = {}
         for label, files, holder in find_stateful(engine, named):
             state, extras = save_one(adapter_for(holder, label, is_named=False))
@@ -163,12 +176,13 @@ class SavedObjects:
                 shared.setdefault(label, []).append(record.pop("state"))
                 record["shared"] = len(shared[label]) - 1
             handlers.append(record)
-        for_all: dict[str, Any] = {"shared": shared}
-        own: dict[str, Any] = {"handlers": handlers}
-        saved = {name: save_one(adapter_for(it, repr(name))) for name, it in named.items()}
-        for_all["objects"] = {name: state for name, (state, _) in saved.items()}
-        own["extras"] = {name: extras for name, (_, extras) in saved.items()}
-        for_all["unnamed"], own["unnamed_extras"] = {}, {}
+        for_all: dict[str, Any] = {"shared": shared, "objects": {}, "unnamed": {}, "plain": []}
+        own: dict[str, Any] = {"handlers": handlers, "extras": {}, "unnamed_extras": {}}
+        for name, holder in named.items():
+            adapter = adapter_for(holder, repr(name))
+            for_all["objects"][name], own["extras"][name] = save_one(adapter)
+            if type(adapter) is adapters.PlainAdapter:
+                for_all["plain"].append(name)
         for key, adapter in self._unnamed_adapters():
             try:
                 for_all["unnamed"][key], own["unnamed_extras"][key] = save_one(adapter)
@@ -184,8 +198,7 @@ class SavedObjects:
         for key, state in for_all["unnamed"].items():  # An extension may save its module itself.
             if (addresses := TensorAddresses(state).all) and addresses <= in_handlers.all:
                 for_all["unnamed"][key] = None
-        plain = [n for n, it in named.items() if type(adapter_for(it)) is adapters.PlainAdapter]
-        return for_all | {"plain": plain}, own
+        return for_all, own
 
     def match(self, engine: Engine, for_all: dict[str, Any], own: dict[str, Any]) -> Matches:
         """Pair what was saved with what the script has."""
@@ -222,16 +235,9 @@ class SavedObjects:
             for key in for_all.get("unnamed", ())
             if key not in self._unnamed and not key.startswith("+") and not lost
         )
-        files = {
-            old: new
-            for entry, record in pairs
-            for old, new in zip(record["files"], entry.files, strict=False)
-        }
         changed = itertools.chain(*(e.files for e in joined), *(r["files"] for r in left))
         kept = {name: name in record["files"] for entry, record in pairs for name in entry.files}
-        self.kept_files = kept | dict.fromkeys(changed, False)
-        owners = [(entry.holder, record["owned"]) for entry, record in pairs if "owned" in record]
-        return Matches(found, gained, lost, files, owners)
+        return Matches(found, gained, lost, pairs, kept | dict.fromkeys(changed, False))
 
     def _unnamed_adapters(self) -> Iterator[tuple[str, adapters.Adapter]]:
         for key, (path, holder) in self._unnamed.items():
@@ -239,7 +245,7 @@ class SavedObjects:
 
     def _check_shapes(self, adapter: adapters.Adapter) -> None:
         then = self._shapes.get(id(adapter.holder))
-        if then and isinstance(adapter, ModuleAdapter) and (names := adapter.other_layers(then)):
+        if then and isinstance(adapter, ModuleAdapter) and (names := adapter.compare(then)[1]):
             self._shapes[id(adapter.holder)] = adapter.shapes()
             warn(
                 f"the run has changed the layers of {adapter.label}, at {', '.join(names[:6])}, as "
@@ -257,8 +263,8 @@ def load(match: Match, loading: adapters.Loading, path: str) -> None:
         if names := extras.get("other_layers"):
             fix = f"The run had changed its layers, at {', '.join(names[:6])}. {REDO}"
         raise ValueError(
-            f"{adapter.label} does not fit the checkpoint {path}: {error}\nNothing has been "
-            f"changed there. {fix}"
+            f"{adapter.label} does not fit the checkpoint {path}: {error}\nNo file has been "
+            f"changed. {fix}"
         ) from error
 
 

@@ -3,17 +3,16 @@
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.checkpointing.discovery import is_stateful
 from stoker.checkpointing.objects import SavedObjects
-from stoker.checkpointing.optimizers import schedulers_in
+from stoker.checkpointing.optimizers import schedulers_in, trained_by
 from stoker.checkpointing.serialization import leaves
 from stoker.engine import Engine, Extension
 from stoker.messages import warn
@@ -34,7 +33,7 @@ class _LastStep:
 
 
 class OptimizerWatcher:
-    """Listens to every optimizer of this thread, within a `with` block."""
+    """Follows every optimizer of this thread, with `after_step` as torch's global step hook."""
 
     def __init__(self, engine: Engine, objects: SavedObjects) -> None:
         self._engine, self._objects = engine, objects
@@ -42,13 +41,6 @@ class OptimizerWatcher:
         self._traces: dict[int, _LastStep] = {}
         self._warned_of: set[int] = set()  # The ids of optimizers and parameters.
         self._unscheduled: set[int] = set()  # Those of optimizers whose scheduler it has missed.
-
-    def __enter__(self) -> Self:
-        self._hook = register_optimizer_step_post_hook(self._note)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._hook.remove()
 
     def spent(self) -> set[int]:
         """The ids of the parameters whose gradients have been used, and will be dropped unread.
@@ -60,22 +52,18 @@ class OptimizerWatcher:
             optimizer, gradient = trace.optimizer(), trace.gradient and trace.gradient()
             if optimizer is None or gradient is None or trace.parameter is None:
                 continue
-            untouched = (
-                trace.parameter.grad is gradient and tensor_version(gradient) == trace.version
-            )
-            if untouched and trace.was_dropped:
-                spent.update(map(id, _trained_by(optimizer)))
+            is_same = trace.parameter.grad is gradient and tensor_version(gradient) == trace.version
+            if is_same and trace.was_dropped:
+                spent.update(map(id, trained_by(optimizer)))
         return spent
 
     def has_warned_of(self, holder: Any) -> bool:
         """Whether this optimizer, module or scheduler had its warning at the first step."""
         parts = holder.parameters() if isinstance(holder, Module) else [holder]
-        optimizers = (id(scheduler.optimizer) for scheduler in schedulers_in(holder))
-        return not self._warned_of.isdisjoint(map(id, parts)) or not self._unscheduled.isdisjoint(
-            optimizers
-        )
+        optimizers = {id(scheduler.optimizer) for scheduler in schedulers_in(holder)}
+        return bool(self._warned_of.intersection(map(id, parts)) or self._unscheduled & optimizers)
 
-    def _note(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         trace = self._traces.get(id(optimizer))
@@ -88,7 +76,7 @@ class OptimizerWatcher:
         gradient = None if trace.parameter is None else trace.parameter.grad
         if gradient is None:
             trace.gradient = None
-            candidates = (p for p in _trained_by(optimizer) if p.grad is not None)
+            candidates = (p for p in trained_by(optimizer) if p.grad is not None)
             trace.parameter = next(candidates, None)
             if trace.parameter is None or (gradient := trace.parameter.grad) is None:
                 return
@@ -98,11 +86,11 @@ class OptimizerWatcher:
     def _check(self, optimizer: Optimizer, trace: _LastStep) -> None:
         holders = self._objects.holders(self._engine)
         saved = {id(parameter) for parameter in self._objects.parameters().values()}
-        unsaved = [p for p in _trained_by(optimizer) if id(p) not in saved]
+        unsaved = [p for p in trained_by(optimizer) if id(p) not in saved]
         is_held = any(_holds(holder, optimizer) for holder in holders)
         # One that a step makes for an inner problem, and throws away, has nothing to save.
         is_new = self._engine.state.iteration == trace.first_iteration
-        if is_new and not is_held and len(unsaved) == len(_trained_by(optimizer)):
+        if is_new and not is_held and len(unsaved) == len(trained_by(optimizer)):
             return
         trace.is_checked = True
         kind, consequence = type(optimizer).__name__, "so a resume would not be exact"
@@ -127,10 +115,6 @@ class OptimizerWatcher:
                 f"the optimizer ({kind}) has a scheduler that was not given to Checkpoint, "
                 f'{consequence}. Add it: Checkpoint({{..., "scheduler": scheduler}}).'
             )
-
-
-def _trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _holds(holder: Any, optimizer: Optimizer) -> bool:

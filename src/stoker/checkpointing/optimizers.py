@@ -1,6 +1,7 @@
 """Optimizers and schedulers, which are restored whole, settings included."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from stoker.checkpointing.adapters import Adapter, Loading, Parameters
 from stoker.checkpointing.mapped import copy_into
-from stoker.checkpointing.serialization import copied, decode, encode_named
+from stoker.checkpointing.serialization import MAPPINGS, copied, decode, encode_named, like
 from stoker.checkpointing.sharded import shard_like
 from stoker.distributed.fsdp import is_sharded
 from stoker.torch_internals import SCHEDULER_COUNTERS, has_stepped, mark_stepped
@@ -22,8 +23,6 @@ Members = list[list[str | None]]
 ONE_CYCLE_RATES = ("initial_lr", "max_lr", "min_lr")
 """The options of a group from which `OneCycleLR` works out each rate."""
 
-_MEMBERS = ("params", "param_names")
-
 
 class OptimizerAdapter(Adapter):
     is_large = True
@@ -32,9 +31,8 @@ class OptimizerAdapter(Adapter):
         """torch moves the moments to their parameters' devices, but not a rate that is a tensor."""
         state = self.holder.state_dict()
         groups = {key: value for key, value in state.items() if key == "param_groups"}
-        return encode_named(self.label, state, devices=not groups) | encode_named(
-            self.label, groups
-        )
+        whole = encode_named(self.label, state, devices=not groups)
+        return whole | encode_named(self.label, groups)
 
     def extras(self, named: Parameters, first: Mapping[str, Any]) -> dict[str, Any]:
         layout = {"type": type(self.holder).__name__, "members": _members_of(self.holder, named)}
@@ -60,7 +58,7 @@ class OptimizerAdapter(Adapter):
         if loading.may_regroup and now != members and all(map(all, now + members)):
             state = _regrouped(state, members, now, optimizer)
         else:
-            _check_members(members, optimizer, named)
+            _check_members(members, now, named)
         state = _in_own_tensors(state, optimizer)
 
         rates = [group.get("lr") for group in optimizer.param_groups]
@@ -80,12 +78,8 @@ class OptimizerAdapter(Adapter):
                 rate.detach().copy_(group["lr"])  # The script or a compiled step may hold it.
                 group["lr"] = rate
             for parameter, index in zip(group["params"], saved["params"], strict=False):
-                loaded = optimizer.state.get(parameter, {})
-                _undo_casts(loaded, state["state"].get(index, {}))
-                if is_sharded(parameter):
-                    loaded.update(
-                        {key: shard_like(value, parameter) for key, value in loaded.items()}
-                    )
+                moments = optimizer.state.get(parameter, {})
+                _fit_moments(parameter, moments, state["state"].get(index))
 
 
 def schedulers_in(holder: object) -> Iterator[Any]:
@@ -101,21 +95,27 @@ def schedulers_in(holder: object) -> Iterator[Any]:
 
 def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """A copy of each group's, such as its rate."""
-    return [
-        {
-            k: v.clone() if isinstance(v, Tensor) else v
-            for k, v in group.items()
-            if k not in _MEMBERS
-        }
-        for group in optimizer.param_groups
-    ]
+    return [copy_of(_options(group)) for group in optimizer.param_groups]
+
+
+def copy_of(state: Any) -> Any:
+    """Of containers and tensors. A function in a scheduler's state stays the same one."""
+    if type(state) in MAPPINGS:
+        return type(state)({key: copy_of(value) for key, value in state.items()})
+    if type(state) is list:
+        return list(map(copy_of, state))
+    return like(state, state.detach().clone()) if isinstance(state, Tensor) else state
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def set_option(group: dict[str, Any], key: str, value: Any) -> None:
     if isinstance(group.get(key), Tensor):
         group[key].detach().fill_(float(value))  # Compiled steps hold on to the tensor.
     else:
-        group[key] = value.clone() if isinstance(value, Tensor) else value
+        group[key] = copy_of(value)
 
 
 def settings_of(holder: object) -> dict[str, Any]:
@@ -127,13 +127,16 @@ def settings_of(holder: object) -> dict[str, Any]:
         return {
             f"{key} of group {number}" if len(groups) > 1 else key: _setting(value)
             for number, group in enumerate(groups)
-            for key, value in group.items()
-            if key not in _MEMBERS
+            for key, value in _options(group).items()
         }
     scheduler = next(schedulers_in(holder), None)
     if scheduler is None or getattr(scheduler, "last_epoch", 0) > 0:
         return {}
     return {"type": type(scheduler).__name__, **_setting(scheduler.state_dict())}
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _setting(value: Any) -> Any:
@@ -151,19 +154,17 @@ def _members_of(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Membe
     return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
-def _check_members(saved: Members, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
+def _check_members(saved: Members, now: Members, parameters: Mapping[str, Tensor]) -> None:
     """Refuse parameters in another order, since torch matches their states by position alone."""
-    now = _members_of(optimizer, parameters)
     sizes, saved_sizes = list(map(len, now)), list(map(len, saved))
     if sizes != saved_sizes:
         raise ValueError(f"its groups had {saved_sizes} parameters, and now have {sizes}.")
-    for group, saved_group in zip(now, saved, strict=True):
-        for name, saved_name in zip(group, saved_group, strict=True):
-            if name and saved_name in parameters and name != saved_name:
-                raise ValueError(
-                    f"it had {saved_name} where it now has {name}. Give it the parameters in the "
-                    "same order: that of a set changes from process to process."
-                )
+    for name, saved_name in zip(chain(*now), chain(*saved), strict=True):
+        if name and saved_name in parameters and name != saved_name:
+            raise ValueError(
+                f"it had {saved_name} where it now has {name}. Give it the parameters in the "
+                "same order: that of a set changes from process to process."
+            )
 
 
 def _regrouped(state: Any, saved: Members, now: Members, optimizer: Optimizer) -> Any:
@@ -173,10 +174,8 @@ def _regrouped(state: Any, saved: Members, now: Members, optimizer: Optimizer) -
     result = optimizer.state_dict()
     result["state"] = {}
     for names, group in zip(now, result["param_groups"], strict=True):
-        earlier: dict[str, Any] = next(
-            (options for old, options in pairs if set(old) & set(names)), {}
-        )
-        group.update({key: value for key, value in earlier.items() if key not in _MEMBERS})
+        earlier = (options for old, options in pairs if set(old) & set(names))
+        group.update(_options(next(earlier, {})))
         for name, index in zip(names, group["params"], strict=True):
             if indices.get(name) in state["state"]:
                 result["state"][index] = state["state"][indices[name]]
@@ -188,33 +187,24 @@ def _in_own_tensors(state: Any, optimizer: Optimizer) -> Any:
     if not isinstance(state.get("state"), dict):
         return copied(state)
     indices = [index for group in state["param_groups"] for index in group["params"]]
-    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    present = {
-        index: optimizer.state.get(p, {}) for index, p in zip(indices, trained, strict=False)
-    }
+    moments = (optimizer.state.get(parameter, {}) for parameter in trained_by(optimizer))
+    by_index = dict(zip(indices, moments, strict=False))
 
-    def own(index: Any, key: Any, value: Any) -> Any:
-        tensors = (present.get(index, {}).get(key), value)
-        forms = {
-            (t.shape, t.dtype, t.layout, type(t)) if torch.is_tensor(t) else i
-            for i, t in enumerate(tensors)
-        }
-        return copy_into(*tensors) if len(forms) == 1 else copied(value)
+    def own(present: Any, saved: Any) -> Any:
+        if isinstance(saved, dict) and isinstance(present, dict):
+            return type(saved)({key: own(present.get(key), value) for key, value in saved.items()})
+        pair = (present, saved)
+        forms = [(t.shape, t.dtype, t.layout, type(t)) for t in pair if isinstance(t, Tensor)]
+        return copy_into(*pair) if len(forms) == 2 and forms[0] == forms[1] else copied(saved)
 
-    moments = {
-        index: {k: own(index, k, v) for k, v in each.items()}
-        if isinstance(each, dict)
-        else copied(each)
-        for index, each in state["state"].items()
-    }
-    return copied({key: value for key, value in state.items() if key != "state"}) | {
-        "state": moments
-    }
+    return own({"state": by_index}, state)
 
 
-def _undo_casts(loaded: Any, saved: Any) -> None:
-    """Restore the saved dtypes: torch would round the float32 moments of bfloat16 weights."""
+def _fit_moments(parameter: Tensor, loaded: Any, saved: Any) -> None:
+    """Shard them, and restore their dtypes: torch would round those of bfloat16 weights."""
     for key, value in saved.items() if isinstance(saved, dict) else ():
         now = loaded.get(key)
         if torch.is_tensor(value) and torch.is_tensor(now) and now.dtype != value.dtype:
             loaded[key] = value.to(now.device)
+    if is_sharded(parameter):
+        loaded.update({key: shard_like(value, parameter) for key, value in loaded.items()})

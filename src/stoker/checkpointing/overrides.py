@@ -1,14 +1,15 @@
 """What a resume takes from the script or its user, in place of what the checkpoint has."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from stoker.checkpointing import notices
-from stoker.checkpointing.changes import Changes
+from stoker.checkpointing.changes import Changes, set_trainable
 from stoker.checkpointing.inventory.baseline import Baseline
-from stoker.checkpointing.inventory.findings import summary
+from stoker.checkpointing.inventory.findings import Finding, summary
 from stoker.checkpointing.inventory.records import Records
-from stoker.checkpointing.inventory.run_inventory import Walks
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.objects import Matches
 from stoker.checkpointing.run_state import Script
 from stoker.engine import Engine
@@ -31,35 +32,36 @@ class Overrides:
 
     def find_changes(self, engine: Engine, matches: Matches) -> None:
         """Those that the script has made to what has a `state_dict`."""
-        changes = Changes(self._script.objects, self._script.settings, matches)
+        changes = Changes(self._script.objects, matches)
         self.may_regroup |= bool(changes.trainable)
         self.changes += changes.descriptions(with_settings=self._allows_changes)
-        self._actions.append(changes.apply_trainable)
+        self._actions += (partial(set_trainable, *each) for each in changes.trainable.values())
         if self._allows_changes:
-            self._actions.append(lambda: changes.apply_settings(engine))
+            self._actions.append(partial(changes.apply_settings, engine))
         else:
             changes.keep_saved_settings()
         self.changes += notices.gained_and_lost(matches, warns=not self._allows_changes)
 
-    def find_other_values(self, saved: Mapping[str, Any], walks: Walks) -> None:
+    def find_other_values(self, saved: Mapping[str, Any], walker: Walker) -> None:
         """Those that the script starts with, against a `saved` inventory."""
-        inventory = self._script.inventory
-        on_run, on_data = inventory.changes_by_script(saved)
-        self.other_data = summary(on_data.values())
-        self.has_other_size = any(each.is_resized for each in on_data.values())
-        if not self._allows_changes:
-            self.differences += summary(on_run.values())
-            return
-        self.changes += summary(on_run.values()) + self.other_data
-        self._on_run.append(inventory.run.save_settings(walks.run, on_run))
-        self.on_data.append(inventory.data.save_settings(walks.data, on_data))
-        self.paths.update(each.path for each in (*on_run.values(), *on_data.values()))
+        found, _ = self._script.inventory.changes_by_script(saved)
+        if self._allows_changes:
+            self._on_run.append(self._keep(found, self._script.inventory.run, walker))
+        else:
+            self.differences += summary(found.values())
+
+    def find_other_data(self, saved: Mapping[str, Any], walker: Walker) -> None:
+        _, found = self._script.inventory.changes_by_script(saved)
+        self.other_data = summary(found.values())
+        self.has_other_size = any(each.is_resized for each in found.values())
+        if self._allows_changes:
+            self.on_data.append(self._keep(found, self._script.inventory.data, walker))
 
     def add_edits(self) -> None:
         """Those that the user has made between calls of `run`, since the last save."""
         for edits in self._script.unsaved_edits:
             self.may_regroup |= edits.has_new_groups
-            self._actions.append(edits.apply)
+            self._actions += edits.actions
             self._on_run.append(edits.on_run)
             self.on_data.append(edits.on_data)
             self.paths |= edits.paths
@@ -79,3 +81,9 @@ class Overrides:
         inventory = self._script.inventory
         for records in filter(None, self.on_data):
             inventory.data.apply(inventory.walk_data(engine), records)
+
+    def _keep(self, found: Mapping[str, Finding], baseline: Baseline, walker: Walker) -> Records:
+        """Records of the script's values, to apply after each load."""
+        self.changes += summary(found.values())
+        self.paths.update(each.path for each in found.values())
+        return baseline.save_settings(walker, found)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from stoker.checkpointing.serialization import copied, decode, encode, leaves
+from stoker.checkpointing.serialization import copied, encode, leaves, restored
 from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine, State
 
@@ -52,14 +52,19 @@ class Progress:
     def load_values(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         state = engine.state
         state.metrics.clear()
-        state.metrics.update(decode(copied(saved["metrics"])))
+        state.metrics.update(restored(saved["metrics"]))
         engine.loop.reports.load_state_dict(saved)
-        latest = decode(copied(saved["latest"]))
+        latest = restored(saved["latest"])
         state.output, state.batch = latest.get("output"), latest.get("batch")
 
 
 def rescaled(position: int, old_length: int | None, new_length: int) -> int:
     return min(position, new_length) if not old_length else position * new_length // old_length
+
+
+def limit_of(state: State) -> tuple[str, str]:
+    """The names of the limit that ends the run, and of the counter that it limits."""
+    return ("max_epochs", "epoch") if state.max_iters is None else ("max_iters", "iteration")
 
 
 def room_left(state: State, in_epoch: bool) -> int:

@@ -1,5 +1,6 @@
 """Reads the parts of a checkpoint, in any format."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,11 @@ def _open(found: Found, part: str, is_mapped: bool) -> tuple[dict[str, Any], Cal
     own = files_of(found.manifest, part)
     files: dict[str, Entry] = files_of(found.manifest, OBJECTS) | own
     holders = {key: name for name, entry in files.items() for key in entry.get("blocks", ())}
-    paths: dict[str, Path] = {}
 
+    @functools.cache
     def path_of(name: str) -> Path:
-        if name not in paths:
-            found.store.fetch(found.name, {name: files[name]})
-            paths[name] = found.store.locate(found.name, name)
-        return paths[name]
+        found.store.fetch(found.name, {name: files[name]})
+        return found.store.locate(found.name, name)
 
     def find(checksum: str) -> tensors.Place:
         offset, size = files[holders[checksum]]["blocks"][checksum]

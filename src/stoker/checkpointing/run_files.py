@@ -48,7 +48,10 @@ def hold(files: Mapping[str, Path], folder: Path) -> dict[str, Path]:
     held = {name: folder / _HELD / str(number) for number, name in enumerate(files)}
     for name, path in held.items():
         disk.make_folder(path.parent)
-        _link_or_copy(files[name], path)
+        try:
+            os.link(files[name], path)
+        except OSError:  # Some file systems have no links.
+            retry(functools.partial(shutil.copyfile, files[name], path), path)
     return held
 
 
@@ -118,9 +121,8 @@ def _places(found: Found, entry: Mapping[str, Any]) -> list[tuple[Path, int, int
         for file in files.keys() - damaged
         for checksum, (offset, size) in files[file]["blocks"].items()
     }
-    return (
-        [whole[chunk] for chunk in entry["chunks"]] if whole.keys() >= {*entry["chunks"]} else None
-    )
+    chunks = entry["chunks"]
+    return [whole[chunk] for chunk in chunks] if whole.keys() >= set(chunks) else None
 
 
 def _copy(places: list[tuple[Path, int, int]], file: BinaryIO) -> None:
@@ -133,10 +135,3 @@ def _is_whole(path: Path, entry: Mapping[str, Any]) -> bool:
         manifest.check_file(path, entry)
         return True
     return False
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # Some file systems have no links.
-        retry(lambda: shutil.copyfile(source, target), target)

@@ -1,23 +1,19 @@
 """Gathers all that one checkpoint holds."""
 
-import functools
-import weakref
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from stoker.checkpointing import rank_state, run_files, sharded
-from stoker.checkpointing.changes import ScriptSettings, Weights
+from stoker.checkpointing import ranks, run_files, sharded
+from stoker.checkpointing.changes import Weights
 from stoker.checkpointing.data_position import DataPosition
-from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.discovery import plain_handlers
 from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.run_inventory import RunInventory, Walks
+from stoker.checkpointing.notices import machine
 from stoker.checkpointing.objects import SavedObjects, TensorAddresses, is_saved_within
 from stoker.checkpointing.optimizer_watcher import OptimizerWatcher
 from stoker.checkpointing.progress import Progress, Status
-from stoker.checkpointing.saving import Contents
+from stoker.checkpointing.writer import Contents
 from stoker.distributed import ddp
 from stoker.distributed.fsdp import reshard
 from stoker.engine import Engine
@@ -28,7 +24,7 @@ from stoker.storage.manifest import OBJECTS, SHARDS, rank_part
 class Edits(NamedTuple):
     """What the user has changed between two calls of `run`."""
 
-    apply: Callable[[], None]  # Sets the weights and the optimizers' options.
+    actions: list[Callable[[], object]]  # They set the weights and the optimizers' options.
     has_new_groups: bool
     on_run: Records
     on_data: Records
@@ -40,7 +36,6 @@ class Script:
 
     def __init__(self, objects: SavedObjects, inventory: RunInventory) -> None:
         self.objects, self.inventory = objects, inventory
-        self.settings = ScriptSettings()
         self.stage = 0  # The calls of `run` that have come to their end.
         self.unsaved_edits: list[Edits] = []
         """They are made again after a load, until a checkpoint has them."""
@@ -57,9 +52,14 @@ class Script:
         """At a call of `run`, before anything is loaded."""
         walks = self.walk(engine)
         self.inventory.check_named(walks)
-        self._note_edits(walks)
+        left, self._left = self._left, None
+        if left is not None:
+            on_run, on_data = self.inventory.edits(walks)
+            paths = self.inventory.edited_paths(walks)
+            edits = Edits(list(left.edits()), left.has_new_groups(), on_run, on_data, paths)
+            self.unsaved_edits.append(edits)
+        self.inventory.note_end(None)
         self.objects.note_starts(engine)
-        self.settings.note(self.objects.holders(engine))
         # Once `vars` has been called, Python 3.11 reads attributes slowly until it is a new dict.
         for each in (engine, engine.state):
             each.__dict__ = dict(vars(each).items())
@@ -81,36 +81,26 @@ class Script:
         self.stage += 1
         self.objects.note_stage_end()
 
-    def _note_edits(self, walks: Walks) -> None:
-        if self._left is not None:
-            on_run, on_data = self.inventory.edits(walks)
-            paths, left = self.inventory.edited_paths(walks), self._left
-            self.unsaved_edits.append(
-                Edits(left.edits(), left.has_new_groups(), on_run, on_data, paths)
-            )
-        self._left = None
-        self.inventory.note_end(None)
-
 
 class RunState:
     """The parts of a run that are saved and restored. It lives from the run's start to its end."""
 
     def __init__(
-        self, engine: Engine, script: Script, data: object, until_save: Callable[[], float]
+        self, engine: Engine, script: Script, data: object, until_save: Callable[[Engine], float]
     ) -> None:
         """`until_save` gives the number of batches before the last one ahead of a save."""
         self.script, self.objects, self.given_data = script, script.objects, data
         self.coordinator = engine.ranks.coordinator
         self.progress = Progress(engine)
-        walk = functools.partial(script.inventory.walk_data, weakref.proxy(engine))
-        make_state = functools.partial(DataState, inventory=script.inventory, walk=walk)
-        self.data_position = DataPosition(engine, make_state, until_save)
+        self.data_position = DataPosition(engine, script.inventory, until_save)
         self.handlers: dict[int, str] = {}  # The user's, once STARTED has fired.
         self.has_begun = False  # STARTED has fired, and any resume is whole.
         is_shared = self.coordinator.size > 1
         self.ddp = ddp.wrappers_around(self.objects.parameters()) if is_shared else {}
 
-    def collect(self, engine: Engine, status: Status, watcher: OptimizerWatcher) -> Contents:
+    def collect(
+        self, engine: Engine, status: Status, is_permanent: bool, watcher: OptimizerWatcher
+    ) -> Contents:
         """Its tensors are the run's own, not copies."""
         state, here, parts = engine.state, engine.loop.state, []
         # The handlers of an epoch's or the run's end may read the batch and the gradients.
@@ -128,9 +118,8 @@ class RunState:
                 for extension in engine.extensions:
                     extension.before_save(engine, parameters)
             own["inventory"] = inventory.save(walks, TensorAddresses([for_all, own["handlers"]]))
-            parts.extend(
-                [for_all, {"loop": self.progress.save(engine, may_end), "data": data, **own}]
-            )
+            own |= {"loop": self.progress.save(engine, may_end), "data": data}
+            parts.extend([for_all, own])
             # What the run has made is saved too, but a resume has nothing to load it into.
             unnamed = [each for key, each in for_all["unnamed"].items() if key[0] != "+"]
             states = [for_all["objects"], for_all["shared"], unnamed, own["handlers"]]
@@ -150,8 +139,8 @@ class RunState:
                 "removed": [name for key, name in self.handlers.items() if key not in now],
                 "added": [name for key, name in now.items() if key not in self.handlers],
             },
-            "own": rank_state.differences(for_all["objects"], self.coordinator),
-            "own_unnamed": rank_state.differences(for_all["unnamed"], self.coordinator),
+            "own": ranks.differences(for_all["objects"], self.coordinator),
+            "own_unnamed": ranks.differences(for_all["unnamed"], self.coordinator),
             "ddp": buckets,
             "stage": self.script.stage,
             "stopped_by": [e.name for e in engine.extensions if e.wants_to_stop],
@@ -160,14 +149,7 @@ class RunState:
         files = ({OBJECTS: for_all} if rank == 0 else {}) | {rank_part(rank): own}
         if shards:
             files[f"{SHARDS}-{rank}"] = {SHARDS: shards}
-        summary: dict[str, Any] = {
-            "status": status,
-            "epoch": int(state.epoch),
-            "iteration": int(state.iteration),
-        }
-        summary |= {"ranks": size, "run": engine.run_record.state_dict()}
+        counters = {"epoch": int(state.epoch), "iteration": int(state.iteration), "ranks": size}
+        record = engine.run_record.state_dict()
+        summary = {"status": status, **counters, "run": record, "permanent": is_permanent}
         return Contents(summary, files, run_files.owned_by_extensions(engine))
-
-
-def machine() -> dict[str, Any]:
-    return {"torch": str(torch.__version__), "the number of threads": torch.get_num_threads()}

@@ -24,7 +24,7 @@ from stoker.storage.tables import Rows
 from stoker.torch_internals import layer_versions, with_layer_versions
 
 _ATOMS = frozenset([int, float, bool, str, type(None), complex, torch.dtype, torch.device])
-_MAPPINGS = (dict, OrderedDict, Counter)
+MAPPINGS = (dict, OrderedDict, Counter)
 _SEQUENCES = (list, tuple, torch.Size)
 _ARRAY, _SCALAR, _BYTES, _ON_DEVICE, _ROWS = _TAGS = tuple(
     f"stoker:{kind}" for kind in ("array", "scalar", "bytes", "device", "rows")
@@ -66,6 +66,11 @@ def decode(state: Any, *, devices: bool = True) -> Any:
     return _rebuild(state, lambda value: _decoded(value, devices), _is_tagged)
 
 
+def restored(state: Any) -> Any:
+    """Decoded, in tensors of its own. A checkpoint's may be mapped from a file, or loaded twice."""
+    return decode(copied(state))
+
+
 def map_tensors(state: Any, function: Callable[[Tensor], Any]) -> Any:
     return map_instances(state, Tensor, function)
 
@@ -95,7 +100,7 @@ def like(original: Tensor, values: Tensor) -> Tensor:
 
 
 def leaves(state: Any) -> Iterator[Any]:
-    if type(state) in _MAPPINGS or type(state) in _SEQUENCES:
+    if type(state) in MAPPINGS or type(state) in _SEQUENCES:
         for item in state.values() if isinstance(state, dict) else state:
             yield from leaves(item)
     else:
@@ -103,10 +108,14 @@ def leaves(state: Any) -> Iterator[Any]:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Whether two encoded states are equal."""
+    """Whether two states are equal."""
+    if one is other:  # Its own `==` may not give a truth value.
+        return True
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         dense = one.layout == other.layout == torch.strided and not is_sharded(one)
         return dense and one.dtype == other.dtype and torch.equal(one.cpu(), other.cpu())
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return np.array_equal(one, other)
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
@@ -119,7 +128,7 @@ def _rebuild(value: Any, convert: Callable[[Any], Any], is_leaf: Callable[[Any],
     kind = type(value)
     if kind in _ATOMS:
         return value
-    is_mapping = kind in _MAPPINGS
+    is_mapping = kind in MAPPINGS
     if not is_mapping and (kind not in _SEQUENCES or is_leaf(value)):
         return convert(value)
     if _ATOMS.issuperset(map(type, value.values() if is_mapping else value)):
@@ -207,9 +216,8 @@ def _decoded(value: Any, devices: bool) -> Any:
         return fields[0].encode("latin-1")
     if tag == _ON_DEVICE:
         device, tensor = torch.device(fields[0]), fields[1]
-        return (
-            like(tensor, tensor.detach().to(device)) if devices and has_device(device) else tensor
-        )
+        can_move = devices and has_device(device)
+        return like(tensor, tensor.detach().to(device)) if can_move else tensor
     layout, shape, flat = fields
     array = np.ndarray(shape, descr_to_dtype(layout), buffer=flat.numpy()).copy()
     return array if tag == _ARRAY else array[()]

@@ -1,9 +1,9 @@
 """Checks a run's `config` against that of the checkpoint that it would go on from."""
 
-import fnmatch
 import json
 import os
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from stoker.engine import Engine
@@ -16,11 +16,8 @@ AllowChanges = bool | Sequence[str]
 def config_changes(engine: Engine, saved: Mapping[str, Any], allowed: AllowChanges) -> list[str]:
     """Describes the differences from a `saved` record, or raises if one is not allowed."""
     # Rank 0's counts, since the others may have their own device or rank in it.
-    then, now = (
-        saved["config"],
-        engine.ranks.coordinator.gather("the config", engine.run_record.config)[0],
-    )
-    if then is None or now is None:
+    now = engine.ranks.coordinator.gather("the config", engine.run_record.config)[0]
+    if (then := saved["config"]) is None or now is None:
         return []
     changes, refused = [], []
     last = [*saved["starts"][-1:], *saved.get("saved_by", ())]
@@ -50,9 +47,7 @@ def _is_allowed(key: str, allowed: AllowChanges) -> bool:
         return allowed
     parts = key.split(".")
     above = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-    return any(
-        each == glob or fnmatch.fnmatchcase(each, glob) for each in above for glob in allowed
-    )
+    return any(each == glob or fnmatchcase(each, glob) for each in above for glob in allowed)
 
 
 def _follows_start(old: Any, new: Any, last: Sequence[Mapping[str, Any]], engine: Engine) -> bool:
@@ -62,13 +57,10 @@ def _follows_start(old: Any, new: Any, last: Sequence[Mapping[str, Any]], engine
     if isinstance(old, str) and isinstance(new, str):
         then = [os.path.normpath(start[key]) for start in last for key in ("out", "path")]
         now = [os.path.normpath(str(path)) for path in (engine.files.location, engine.files.root)]
-        return _as_path(old) in then and _as_path(new) in now
+        old, new = (os.path.normpath(os.path.expanduser(path)) for path in (old, new))
+        return old in then and new in now
     are_numbers = all(type(value) in (int, float) for value in (old, new))
     return are_numbers and new == limit and any(old == start["limit"] for start in last)
-
-
-def _as_path(text: str) -> str:
-    return os.path.normpath(os.path.expanduser(text))
 
 
 def _shown(value: Any) -> str:

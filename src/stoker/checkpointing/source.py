@@ -1,22 +1,27 @@
 """Chooses the checkpoint that a run goes on from: its own newest, or its parent's."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stoker.checkpointing import tensors
+from stoker.checkpointing.objects import SavedObjects
+from stoker.checkpointing.ranks import run_on_rank_0
 from stoker.distributed.coordinator import Coordinator
+from stoker.distributed.fsdp import is_sharded
 from stoker.engine import Engine
-from stoker.storage.checkpoints import FOLDER, Checkpoints, Stored
+from stoker.messages import warn
+from stoker.storage import blocks, disk, patches
+from stoker.storage.blocks import Block
+from stoker.storage.checkpoints import FOLDER, Checkpoints
 from stoker.storage.choosing import Found, before_ending, check_all, newest_whole
 from stoker.storage.config import with_added, without_passwords
 from stoker.storage.folder import RECORD
 from stoker.storage.manifest import RUN_FILES, Damaged, Manifest, part_of, share_of
 from stoker.storage.opening import Opened, find_checkpoint, opened
 from stoker.storage.record import read_record
-
-Repair = Callable[[Found, str], bool]
-"""Writes a damaged file of a checkpoint anew, if it can."""
+from stoker.storage.tables import rows_of_log_file, to_lines
 
 
 class Source(NamedTuple):
@@ -27,52 +32,85 @@ class Source(NamedTuple):
     parent: dict[str, Any] | None  # Set if it is another run's.
 
 
-def own_source(engine: Engine, store: Checkpoints, repair: Repair) -> Source:
+class _Repairer:
+    """Mends a file that several checkpoints share, from the script's own tensors or the log.
+
+    Whatever has the recorded checksum will do. Frozen weights and earlier rows usually have.
+    """
+
+    def __init__(self, engine: Engine, objects: SavedObjects) -> None:
+        self._engine, self._objects = engine, objects
+
+    def __call__(self, found: Found, file: str) -> bool:
+        if file.endswith(".bin"):
+            spare, origin = self._tensors, "script's own tensors"
+        elif file.endswith(".jsonl"):
+            spare, origin = self._rows(found), "log"
+        else:
+            return False
+        entry = found.manifest["files"][file]
+        with suppress(OSError):
+            if blocks.repair(found.store.locate(found.name, file), entry, found.path / file, spare):
+                found.store.repaired(found.name, file)
+                warn(f"{file} in {found.shown} was damaged, and is repaired from the {origin}.")
+                return True
+        return False
+
+    @cached_property
+    def _tensors(self) -> dict[str, Block]:
+        buffers = (each for module in self._objects.modules() for each in module.buffers())
+        own: list[Any] = [*self._objects.parameters().values(), *buffers]
+        local = [each.detach().to_local() if is_sharded(each) else each for each in own]
+        return {block.checksum: block for each in local for block in tensors.take_out(each)[1]}
+
+    def _rows(self, found: Found) -> dict[str, Block]:
+        spare = {}
+        patches.apply_in_copy(self._engine.files.root)
+        for name, log in found.manifest["logs"].items():
+            with suppress(OSError, ValueError):
+                rows = rows_of_log_file(disk.read(self._engine.files.path(name)))
+                for start, end in zip([0, *log["ends"]], log["ends"], strict=False):
+                    block = Block.of(to_lines(rows[start:end]).__bytes__)
+                    spare[block.checksum] = block
+        return spare
+
+
+def own_source(engine: Engine, store: Checkpoints, objects: SavedObjects) -> Source:
     """Each rank checks its own files, and all come to the same choice."""
     coordinator = engine.ranks.coordinator
-
-    def list_all() -> list[Stored]:
-        return coordinator.run_on_all(
-            "the checkpoints", lambda: [] if coordinator.rank else store.stored()
-        )[0]
-
-    def check(store: Checkpoints, name: str) -> Manifest:
-        return _check_together(store, name, coordinator, repair)
-
+    list_all = partial(run_on_rank_0, coordinator, "the checkpoints", store.stored)
+    check = partial(_check_together, coordinator, _Repairer(engine, objects))
     found = newest_whole(store, list_all, check)
     if found is None:
-        raise RuntimeError(f"the checkpoints in {store.shown} were deleted as the run started.")
-    before = (
-        found if found.manifest["status"] == "running" else before_ending(found, list_all(), check)
-    )
+        problem = f"the checkpoints in {store.shown} were deleted as the run started"
+        raise RuntimeError(f"{problem}. Put them back, or run again to start afresh.")
+    has_ended = found.manifest["status"] != "running"
+    before = before_ending(found, list_all(), check) if has_ended else found
     record = coordinator.gather("the run's record", _record_of(found, engine.files.root))[0]
     return Source(found, before, record, None)
 
 
 def parent_source(engine: Engine, start_from: str | Path, stack: ExitStack) -> Source:
     """What is fetched from a URL stays until the `stack` is closed."""
-    coordinator = engine.ranks.coordinator
     place = stack.enter_context(opened(start_from, follows_mirror=True))
+    store: Checkpoints | None = None  # Rank 0's, which knows what it has fetched.
 
-    def choose() -> tuple[Any, ...] | None:
-        if coordinator.rank:
-            return None
+    def choose() -> tuple[Any, ...]:
+        nonlocal store
         found = find_checkpoint(place, "start_from=", check_all)
+        store = found.store
         # The ranks have temporary folders of their own.
-        steps = len(found.store.folder.absolute().parts) - len(place.path.absolute().parts)
+        steps = len(store.folder.absolute().parts) - len(place.path.absolute().parts)
         run = _folder_of(place, steps).parent()
         if run.remote is not None:
             with suppress(FileNotFoundError, PermissionError):  # The manifest has a record too.
                 run.remote.download(RECORD, run.path / RECORD)
-        before = before_ending(found, found.store.stored(), check_all)
-        chosen.append(found.store)
+        before = before_ending(found, store.stored(), check_all)
         return found[1:], before[1:], steps, _record_of(found, run.path)
 
-    chosen: list[Checkpoints] = []
-    outcome = coordinator.run_on_all("the parent's checkpoint", choose)[0]
-    assert outcome is not None
-    newest, before, steps, record = outcome
-    store = chosen[0] if chosen else _folder_of(place, steps).as_checkpoints()
+    chosen = run_on_rank_0(engine.ranks.coordinator, "the parent's checkpoint", choose)
+    newest, before, steps, record = chosen
+    store = store or _folder_of(place, steps).as_checkpoints()
     parent = {
         "id": record and record["id"],
         "path": without_passwords(str(start_from)),
@@ -88,16 +126,16 @@ def _folder_of(place: Opened, steps: int) -> Opened:
 
 
 def _check_together(
-    store: Checkpoints, name: str, coordinator: Coordinator, repair: Repair
+    coordinator: Coordinator, repair: _Repairer, store: Checkpoints, name: str
 ) -> Manifest:
-    def read() -> Manifest | str | None:
+    def read() -> Manifest | str:
         try:
-            return None if coordinator.rank else store.manifest(name)
+            return store.manifest(name)
         except Damaged as damage:
             return str(damage)
 
-    manifest = coordinator.run_on_all("a checkpoint's manifest", read)[0]
-    if not isinstance(manifest, dict):
+    manifest = run_on_rank_0(coordinator, "a checkpoint's manifest", read)
+    if isinstance(manifest, str):
         raise Damaged(manifest)
 
     def check() -> list[str]:
@@ -121,9 +159,8 @@ def _record_of(found: Found, run: Path) -> dict[str, Any] | None:
     record: dict[str, Any] | None = found.manifest.get("run")
     latest = read_record(run)
     if record is None:  # Such a checkpoint was there before any record that resumed it.
-        return (
-            latest if latest and latest["starts"][:1] and latest["starts"][0]["iteration"] else None
-        )
+        was_resumed = latest and latest["starts"] and latest["starts"][0]["iteration"]
+        return latest if was_resumed else None
     if latest is None or latest["id"] != record["id"]:
         return record
     config = with_added(record["config"] or {}, latest["config"] or {})

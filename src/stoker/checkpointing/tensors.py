@@ -1,8 +1,9 @@
 """Takes the large tensors out of a state as blocks of bytes, and puts them back."""
 
+import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,11 +31,10 @@ def take_out(state: Any) -> tuple[Any, list[Block]]:
     seen: dict[Any, Any] = {}  # Tied weights stay one tensor.
 
     def take(tensor: Tensor) -> Any:
-        is_plain = type(tensor) in _PLAIN and is_dense(tensor)
-        if not is_plain:
+        if type(tensor) not in _PLAIN or not is_dense(tensor):  # Sparse or quantized, say.
             if tensor.numel() * tensor.element_size() < _LEAST_BYTES:
                 return tensor
-            blocks.append(_block_of(tensor))
+            blocks.append(Block.of(lambda: to_bytes(tensor)))
             return (TENSOR, blocks[-1].checksum, len(blocks), None, False, False)
         form = (tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
         key = (tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), form)
@@ -45,7 +45,7 @@ def take_out(state: Any) -> tuple[Any, list[Block]]:
         if room < tensor.nbytes:  # It is expanded.
             return tensor
         if key not in seen:
-            blocks.append(_block_of(tensor))
+            blocks.append(Block.of(lambda: _bytes_of(tensor)))
             layout = (tensor.dtype, tuple(tensor.shape), _order(tensor))
             seen[key] = (TENSOR, blocks[-1].checksum, len(blocks), layout)
         return (*seen[key], tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
@@ -53,15 +53,9 @@ def take_out(state: Any) -> tuple[Any, list[Block]]:
     return map_tensors(state, take), blocks
 
 
-def blocks_of(tensors: list[Tensor]) -> Iterator[Block]:
-    """Those that `take_out` would make, one at a time."""
-    for tensor in tensors:
-        yield from take_out(tensor)[1]
-
-
 def put_back(state: Any, find: Callable[[str], Place], is_mapped: bool) -> Any:
     """Undoes `take_out`. Copy whatever is kept of mapped tensors, since their files are deleted."""
-    files: dict[Path, torch.UntypedStorage] = {}
+    storage_of = functools.cache(_map)
     made: dict[int, Tensor] = {}
 
     def make(checksum: str, number: int, layout: Any, needs_grad: bool, is_parameter: bool) -> Any:
@@ -69,10 +63,8 @@ def put_back(state: Any, find: Callable[[str], Place], is_mapped: bool) -> Any:
         if layout is None:
             return load(io.BytesIO(read_block(path, offset, size)), path)
         if number not in made:
-            if path not in files:
-                files[path] = _map(path)
             dtype, shape, order = layout
-            storage = mapped.mark(files[path][offset : offset + size], "cpu")
+            storage = mapped.mark(storage_of(path)[offset : offset + size], "cpu")
             flat = torch.empty(0, dtype=dtype, device="cpu").set_(storage)
             places = [order.index(axis) for axis in range(len(order))]
             tensor = flat.view([shape[axis] for axis in order]).permute(places)
@@ -129,14 +121,9 @@ class _Guarded:
         pass
 
 
-def _block_of(tensor: Tensor) -> Block:
-    def read() -> Any:
-        if type(tensor) not in _PLAIN or not is_dense(tensor):  # Sparse or quantized, say.
-            return to_bytes(tensor)
-        values = tensor.detach().permute(_order(tensor)).cpu().resolve_conj().resolve_neg()
-        return values.contiguous().view(-1).view(torch.uint8).numpy().data
-
-    return Block.of(read)
+def _bytes_of(tensor: Tensor) -> memoryview:
+    values = tensor.detach().permute(_order(tensor)).cpu().resolve_conj().resolve_neg()
+    return values.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _order(tensor: Tensor) -> list[int]:
@@ -146,13 +133,13 @@ def _order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
-def _map(path: Path) -> torch.UntypedStorage:
+def _map(path: Path) -> Any:
     """Not with `mmap`, which would keep a descriptor open for each file."""
 
     def attempt() -> Any:
         return torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
 
     try:
-        return retry(attempt, path)  # type: ignore[no-any-return]
+        return retry(attempt, path)
     except RuntimeError:  # torch's word for any fault. A second try finds a lasting one's cause.
-        return retry(attempt, path)  # type: ignore[no-any-return]
+        return retry(attempt, path)

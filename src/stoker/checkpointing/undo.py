@@ -12,8 +12,7 @@ from stoker.checkpointing.data_state import DataState
 from stoker.checkpointing.inventory.baseline import Baseline
 from stoker.checkpointing.inventory.roots import STATE
 from stoker.checkpointing.inventory.run_inventory import RunInventory
-from stoker.checkpointing.modules import save_gradients
-from stoker.checkpointing.serialization import encode, like, map_tensors
+from stoker.checkpointing.serialization import like, map_tensors
 from stoker.distributed.fsdp import is_sharded, reshard
 from stoker.engine import Engine
 from stoker.rng import fork_rng
@@ -38,7 +37,7 @@ def undoing(engine: Engine, named: Mapping[str, Any], others: Iterable[Any]) -> 
         matches = [_copy_of(holder, saved) for holder in holders.values()]
         records = map_tensors(inventory.run.save(walks.run), _off_device)
         before = Baseline(walks.run, only_notes=True)
-        data_state = DataState(data, inventory, lambda *how: inventory.walk_data(engine, *how))
+        data_state = DataState(engine, inventory)
         of_data = data_state.snapshot()
         try:
             yield changed
@@ -59,9 +58,8 @@ def undoing(engine: Engine, named: Mapping[str, Any], others: Iterable[Any]) -> 
 
 def _copy_of(holder: Any, saved: objects.SavedObjects) -> objects.Match:
     adapter = objects.adapter_for(holder, type(holder).__name__, is_named=False)
-    gradients = encode(save_gradients(adapter.parameters(), ()), devices=False)
-    extras = adapter.extras(saved.parameters(), adapter.shapes()) | {"gradients": gradients}
-    return objects.Match(adapter, *map_tensors([adapter.state(), extras], _off_device))
+    state, extras = map_tensors(saved.save_one(adapter, saved.parameters()), _off_device)
+    return objects.Match(adapter, state, extras)
 
 
 def _off_device(tensor: Tensor) -> Tensor:

@@ -21,30 +21,97 @@ from stoker.verification import current_plan
 class Checkpoint(Extension):
     """Saves the run in `out/checkpoints`, and makes `run` continue from the newest save there.
 
-    It saves on its trigger, when the run finishes, and on SIGTERM or Ctrl-C. Name the models,
-    optimizers, schedulers and scalers, and any list, dict or object that the run changes: the loop,
-    the RNG state, the data and `engine.state` are saved unasked. A resume names whatever else the
-    run had changed, unless its path matches a pattern in `ignore`::
+    Killed at any moment and started again, a run ends with the same bits in its weights and the
+    same rows in its log, apart from `elapsed_time`. Attaching a `Checkpoint` changes no result.
 
-        trainer = Engine(step, out="runs/digits")
-        trainer.extend(Checkpoint({"model": model, "optimizer": optimizer}))
-        trainer.run(loader, max_epochs=30)  # Kill it at any moment, and run it again.
+    >>> import tempfile, torch
+    >>> from stoker import Engine
+    >>> def script(out, max_epochs):
+    ...     total = torch.zeros(())
+    ...     def step(batch):
+    ...         total.add_(batch)
+    ...     trainer = Engine(step, out=out)
+    ...     trainer.extend(Checkpoint({"total": total}))
+    ...     trainer.run([1.0, 2.0], max_epochs=max_epochs)
+    ...     return total
+    >>> out = tempfile.mkdtemp()
+    >>> script(out, max_epochs=1), script(out, max_epochs=2)  # The second trains one epoch.
+    (tensor(3.), tensor(6.))
 
-    The last `keep` checkpoints stay, or all with None, and so do those of the trigger `keep_every`.
-    With `background`, a copy of the state is written while training goes on.
+    **What is saved.** Besides the named `objects`:
 
-    With `allow_changes`, what the script has changed since its last start applies, such as a new
-    rate or schedule. It is True, or lists the keys of the engine's `config` that may differ. With
-    `start_from`, a run that has no checkpoint yet begins at another run's, with changes allowed.
+    - The loop's counters, the position in the data, the open means and `state.metrics`.
+    - The RNG state of torch (on the CPU and accelerators), NumPy and `random`.
+    - What the run has changed on `engine.state`, on named objects, on the data and on `Evaluate`'s
+      data. The attributes in `state_dict_user_keys` are saved even if they have not changed.
+    - Each extension and handler of this engine that has state, and the owners of bound methods
+      such as `scheduler.step`. Name those of an evaluator yourself.
+    - `KeepBest`'s files or folders. After a resume they are as they were at that save.
+    - Each module's `training` flag and each parameter's `requires_grad`.
+    - Gradients, in the middle of gradient accumulation, or when Stoker cannot tell that they will
+      be set to None.
+
+    If an optimizer steps while it, its parameters or its scheduler are not saved, that step warns.
+
+    **When.** The trigger, or `checkpoint(engine)` in a handler, only asks for a save. Stoker saves
+    after all of the iteration's handlers have run. On an epoch's last iteration, it also waits for
+    the epoch's handlers. It saves when the run finishes too, and just before, if you have handlers
+    on `COMPLETED`. If these change the objects, as by loading the best weights, both checkpoints
+    stay, and a longer run starts from the earlier one. With `FailOnNonFinite` attached, parameters
+    that hold NaN or infinity raise instead of being saved.
+
+    **Signals.** SIGTERM and Ctrl-C let the iteration or the epoch's handlers finish. Stoker then
+    saves, calls any handler that the script had for the signal, and raises `SystemExit(143)` or
+    `KeyboardInterrupt`, which `EXCEPTION_RAISED` handlers do not see. A second Ctrl-C stops at
+    once. A job scheduler's grace period needs room for one evaluation and one save.
+
+    A signal to the whole process group spares the workers of a `DataLoader` that is given to `run`
+    or `Evaluate`, which end with their parent. It kills those of a loader that you iterate
+    yourself. The run then ends without saving, and goes on from its last checkpoint.
+
+    Args:
+        objects: By name: models, optimizers, schedulers, gradient scalers, and anything else with
+            `state_dict` and `load_state_dict`. Also tensors, random generators, loaders that you
+            read yourself, lists, dicts and objects of your own. A `state_dict` may hold tensors,
+            NumPy values, numbers, strings, bytes, lists, tuples, sets and dicts. Anything else is
+            an error at the first save, which names the object and the key. In a handler that you
+            did not name, such an entry stays as the script has it.
+        trigger: When to save.
+        keep: How many iterations' checkpoints stay. An older one is deleted only when the new one
+            has been written, synced and read back. With None all stay, and no later run prunes
+            them.
+        background: Copy the state into reused host buffers, and write it in a thread. That costs
+            one more copy of the state in memory. If a write has not ended when the next is due,
+            the loop waits. A failed write is raised after the iteration that is running, and `run`
+            does not return before the write has ended.
+        keep_every: A trigger for checkpoints that no run prunes, as points to branch from.
+        start_from: The folder or URL of another run, or of one of its checkpoints. If `out` has no
+            checkpoint yet, the run begins there as a branch, with changes allowed.
+        allow_changes: With False, another `config` is an error, and optimizers and schedulers are
+            restored whole, with a warning if the script's settings differ. With True, what the
+            script has changed since its last start applies, and is printed and recorded. A list of
+            dotted keys or globs, such as `["optim.lr", "log_*"]`, does the same, but a difference
+            in any other key of the config is still an error. A key covers all that is nested in it.
+        ignore: Paths or globs, such as `["timer*"]`, of values that are neither saved unasked nor
+            warned about.
     """
 
     priority = Priority.READER
     runs_on_resume = modifies_objects = reports_any_key = False
 
     RESUMED = CheckpointEvents.RESUMED
-    """Fires when a resume or a branch has loaded everything, before its first step."""
+    """The event after `STARTED`, when a resume or a branch has loaded everything.
+
+    What its handlers report is dropped, and what they draw from the global generators is undone,
+    since a kill changes how often they run.
+    """
     SAVED = CheckpointEvents.SAVED
-    """Fires when a checkpoint is whole. A handler that has a parameter for it gets its path."""
+    """The event when a checkpoint is whole. Its handlers are treated as those of `RESUMED` are.
+
+    A handler such as `upload(path)` or `upload(engine, path)` gets the checkpoint's folder, in the
+    loop's thread. After a write in the background, the event fires at the end of the iteration
+    that is running, or on several ranks before the next save.
+    """
 
     def __init__(
         self,
@@ -62,15 +129,13 @@ class Checkpoint(Extension):
             raise TypeError(f"background= is {describe(background)}, not True or False.")
         self.trigger = required_trigger(trigger)
         self._keep_every = None if keep_every is None else checked_trigger("keep_every", keep_every)
-        if not isinstance(allow_changes, bool):
-            allow_changes = _patterns(
-                "allow_changes", allow_changes, 'True, or keys such as ["lr"]'
-            )
+        if not isinstance(allowed := allow_changes, bool):
+            allowed = _patterns("allow_changes", allow_changes, 'True, or keys such as ["lr"]')
         options = Options(
             None if keep is None else whole_number("keep", keep, 1),
             background,
             _source(start_from),
-            allow_changes,
+            allowed,
             _patterns("ignore", ignore, 'paths such as ["timer*"]'),
         )
         self._control: Any = None
@@ -93,9 +158,8 @@ class Checkpoint(Extension):
 
 
 def _patterns(name: str, given: Any, expected: str) -> list[str]:
-    patterns = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = list(given) if is_several else [given]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"{name}= is {describe(given)}, not {expected}.")
     return patterns

@@ -1,10 +1,18 @@
-"""Finds where a rank's named objects differ from rank 0's, so that only that is saved twice."""
+"""What rank 0 does for all ranks, and where another rank's objects differ from its own."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 from stoker.checkpointing.checksum import full_checksum
 from stoker.distributed.coordinator import Coordinator
+
+Result = TypeVar("Result")
+
+
+def run_on_rank_0(coordinator: Coordinator, topic: str, work: Callable[[], Result]) -> Result:
+    """All ranks call this, and get rank 0's result or an error."""
+    results = coordinator.run_on_all(topic, lambda: None if coordinator.rank else work())
+    return cast(Result, results[0])
 
 
 def differences(states: Mapping[str, Any], coordinator: Coordinator) -> dict[str, Any]:
