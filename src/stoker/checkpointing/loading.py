@@ -24,11 +24,12 @@ def load_checkpoint(out: str | os.PathLike[str]) -> dict[str, Any]:
     >>> import tempfile, torch
     >>> from stoker import Engine
     >>> from stoker.extensions import Checkpoint
-    >>> out, model = tempfile.mkdtemp(), torch.nn.Linear(3, 1)
-    >>> trainer = Engine(lambda batch: None, out=out)
-    >>> _ = trainer.extend(Checkpoint({"model": model}))
-    >>> _ = trainer.run([0])
-    >>> model.load_state_dict(load_checkpoint(out)["model"])
+    >>> model = torch.nn.Linear(3, 1)
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     trainer = Engine(lambda batch: None, out=out)
+    ...     _ = trainer.extend(Checkpoint({"model": model}))
+    ...     _ = trainer.run([0])
+    ...     model.load_state_dict(load_checkpoint(out)["model"])
     <All keys matched successfully>
 
     Args:

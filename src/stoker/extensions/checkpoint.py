@@ -34,8 +34,8 @@ class Checkpoint(Extension):
     ...     trainer.extend(Checkpoint({"total": total}))
     ...     trainer.run([1.0, 2.0], max_epochs=max_epochs)
     ...     return total
-    >>> out = tempfile.mkdtemp()
-    >>> script(out, max_epochs=1), script(out, max_epochs=2)  # The second trains one epoch.
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     script(out, max_epochs=1), script(out, max_epochs=2)  # The second trains one epoch.
     (tensor(3.), tensor(6.))
 
     **What is saved.** Besides the named `objects`:
