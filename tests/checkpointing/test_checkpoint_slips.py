@@ -335,7 +335,7 @@ def test_a_wrapper_that_leaves_its_optimizers_state_out_is_warned_about(tmp_path
 
 def test_a_named_tensor_of_another_shape_is_refused_with_both_shapes(tmp_path):
     run(tmp_path, 1, queue=torch.zeros(2))
-    with pytest.raises(ValueError, match=r"'queue' does not fit.*was \(2,\), not \(3,\)"):
+    with pytest.raises(ValueError, match=r"'queue' does not fit.*was \(2,\), and is now \(3,\)"):
         run(tmp_path, 2, queue=torch.zeros(3))
 
 

@@ -89,7 +89,7 @@ class TensorAdapter(Adapter):
 
     def load(self, state: Any, extras: Mapping[str, Any], loading: Loading) -> None:
         if (shape := self.holder.shape) != state.shape:
-            raise ValueError(f"its shape was {tuple(state.shape)}, not {tuple(shape)}.")
+            raise ValueError(f"its shape was {tuple(state.shape)}, and is now {tuple(shape)}.")
         copy_into(self.holder, state)
 
 

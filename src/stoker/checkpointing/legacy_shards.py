@@ -34,7 +34,8 @@ def load(folder: Path, tensors: dict[str, Tensor]) -> None:
     try:
         checkpoint.load(tensors, storage_reader=Reader(folder / FOLDER), no_dist=True)
     except checkpoint.CheckpointException as error:  # It is no Exception.
-        raise RuntimeError(f"{folder / FOLDER} cannot be loaded: {error}") from None
+        cause, _ = error.failures[0]  # Its own text is a whole traceback.
+        raise RuntimeError(f"{folder / FOLDER} cannot be loaded: {cause}") from None
 
 
 class _Unpickler(pickle.Unpickler):
