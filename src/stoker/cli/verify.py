@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -47,13 +48,13 @@ def _check(command: Sequence[str], plans: Iterator[Plan]) -> None:
     first = _reports(command, next(plans), "unbroken")
     _print_notes(first[0])
     second = _reports(command, next(plans), "unbroken again")
-    if difference := _difference(first, second, ["at_start"]):
+    if difference := _difference(first, second, "at_start"):
         raise NotExact(
             f"not deterministic: in two unbroken runs, {difference} before the first step. Seed "
             "the script before it builds anything: torch.manual_seed(0), and random.seed and "
             "numpy.random.seed if it uses them."
         )
-    if difference := _difference(first, second, ["objects", "log"]):
+    if difference := _difference(first, second, "objects", "log"):
         raise NotExact(
             f"not deterministic: in two unbroken runs, {difference}. Seed every generator that it "
             "draws from, sort any set that it iterates over, report no timings, and on a GPU call "
@@ -81,7 +82,8 @@ def _check_resume(unbroken: Reports, resumed: Reports, plan: Plan) -> None:
         )
     if not was_killed:
         _print("  The run ended before that point, so nothing was killed.")
-    if difference := _difference(unbroken, resumed, ["objects", "log"], ["saved"]):
+    difference = _difference(unbroken, resumed, "objects", "log")
+    if difference := difference or _difference(unbroken, resumed, "saved"):
         causes = [line for report in resumed for line in report["lost"]]
         causes = causes or [text for report in resumed for text in report["warnings"]]
         causes = causes or [
@@ -153,20 +155,15 @@ def _run(command: Sequence[str], plan: Plan) -> int:
         process.wait()
 
 
-def _difference(
-    one: Reports, other: Reports, parts: Sequence[str], otherwise: Sequence[str] = ()
-) -> str:
+def _difference(one: Reports, other: Reports, *parts: str) -> str:
     """The first in each of the `parts`, on the first rank that has one. Empty if there is none."""
-    for group in (parts, otherwise):
-        for rank, (mine, theirs) in enumerate(zip(one, other, strict=True)):
-            found = []
-            for part in group:
-                pairs = _unequal(mine[part], theirs[part])
-                first = next((pair for pair in pairs if pair[0] not in mine.get("noisy", ())), None)
-                if first is not None:
-                    found.append(first[0] + (first[1] if part == "log" else " differs"))
-            if found:
-                return ", and ".join(found) + (f" on rank {rank}" if len(one) > 1 else "")
+    for rank, (mine, theirs) in enumerate(zip(one, other, strict=True)):
+        found, noisy = list[str](), mine.get("noisy", ())
+        for part in parts:
+            pairs = (p for p in _unequal(mine[part], theirs[part]) if p[0] not in noisy)
+            found += [key + (how if part == "log" else " differs") for key, how in islice(pairs, 1)]
+        if found:
+            return ", and ".join(found) + (f" on rank {rank}" if len(one) > 1 else "")
     return ""
 
 

@@ -103,12 +103,11 @@ def lay_out(
 
 
 def read_block(path: Path, offset: int, size: int) -> bytes:
-    def attempt() -> bytes:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
+    def read(file: BinaryIO) -> bytes:
+        file.seek(offset)
+        return file.read(size)
 
-    return retry(attempt, path)
+    return disk.read_with(path, read)
 
 
 def repair(path: Path, entry: Entry, target: Path, spare: Mapping[str, Block]) -> bool:

@@ -44,20 +44,14 @@ class Checkpoints:
         self.folder, self.shown = folder, str(folder) if shown is None else shown
         self.abandoned = threading.Event()
         """Set it to have a save in another thread give up."""
-        self._checked: dict[str, disk.Signature] = {}  # Of files that were whole, by their names.
+        self._checked: dict[str, disk.Signature | None] = {}  # Of the files that were whole.
         self._passed_over: set[str] = set()
 
     def stored(self) -> list[Stored]:
         """Newest first. Anything else in the folder is unfinished or the user's."""
-        # Format 1 was renamed into place whole, so there a missing manifest is damage.
-        names = (
-            name
-            for name, files in self._contents().items()
-            if MANIFEST in files
-            or (MARKER not in files and {"objects.pt", "rank-0.pt"} <= {*files})
-        )
-        found = (stored_as(name) for name in names if name not in self._passed_over)
-        return sorted(filter(None, found), reverse=True)
+        contents = self._contents().items()
+        names = {name for name, files in contents if _is_committed(files)} - self._passed_over
+        return sorted(filter(None, map(stored_as, names)), reverse=True)
 
     def manifest(self, name: str) -> Manifest:
         try:
@@ -65,6 +59,11 @@ class Checkpoints:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise Damaged(f"{MANIFEST} is missing") from None
         return manifest.parse(content, f"{self.shown}/{name}")
+
+    def whole_manifest(self, name: str) -> Manifest | None:
+        with suppress(Damaged):
+            return self.manifest(name)
+        return None
 
     def saved_at(self, name: str) -> float:
         return (self.folder / name / MANIFEST).stat().st_mtime
@@ -131,12 +130,13 @@ class Checkpoints:
     def enter(self, name: str) -> None:
         """On each rank, before it adds its files."""
         if not disk.appears(marker := self.folder / name / MARKER):
-            raise FileNotFoundError(errno.ENOENT, "this rank cannot see rank 0's file", str(marker))
+            raise _not_shared("this rank cannot see rank 0's file", marker)
 
     def reuse(self, earlier: str, name: str, file: str, entry: Entry) -> bool:
         """Give a checkpoint a file of an earlier one. False if it is damaged, or links fail."""
         try:
-            self._check(source := self.locate(earlier, file), entry, trusts_signature=True)
+            if self._checked.get(file) != _signature(source := self.locate(earlier, file)):
+                self._check(source, entry)
             os.link(source, self.folder / name / file)
         except (Damaged, OSError):
             return False
@@ -150,7 +150,7 @@ class Checkpoints:
         folder = self.folder / name
         for file in content["files"].keys() - disk.names_in(folder):
             if not disk.appears(folder / file):
-                raise FileNotFoundError(errno.ENOENT, "rank 0 cannot see", str(folder / file))
+                raise _not_shared("rank 0 cannot see a file that another rank wrote", folder / file)
 
         def attempt() -> None:
             # A new marker gives a second `fsync` of the folder something to write.
@@ -193,24 +193,31 @@ class Checkpoints:
         if self.abandoned.is_set():
             raise InterruptedError("the write was abandoned")
         file.write(self.folder / name, self.syncs)
-        if found := disk.status(self.folder / name / file.name):
-            self._checked[file.name] = disk.signature(found)
+        self._checked[file.name] = _signature(self.folder / name / file.name)
 
-    def _check(self, path: Path, entry: Entry, trusts_signature: bool = False) -> None:
-        found = disk.status(path)
-        if not (
-            trusts_signature and found and self._checked.get(path.name) == disk.signature(found)
-        ):
-            manifest.check_file(path, entry)
-        if found:
-            self._checked[path.name] = disk.signature(found)
+    def _check(self, path: Path, entry: Entry) -> None:
+        signature = _signature(path)
+        manifest.check_file(path, entry)
+        self._checked[path.name] = signature
 
     def _remove(self, name: str) -> None:
         """The manifest first and the marker last, so that a kill leaves it unfinished."""
         folder = self.folder / name
-        if folder.is_symlink():  # The user has moved it elsewhere.
-            disk.remove(folder)
-            return
-        for file in sorted(disk.names_in(folder), key=lambda f: (f != MANIFEST, f == MARKER)):
+        files = [] if folder.is_symlink() else disk.names_in(folder)  # The user may have moved it.
+        for file in sorted(files, key=lambda f: (f != MANIFEST, f == MARKER)):
             disk.remove(folder / file)
         disk.remove(folder)
+
+
+def _is_committed(files: Collection[str]) -> bool:
+    """Format 1 was renamed into place whole, so there a missing manifest is damage."""
+    return MANIFEST in files or (MARKER not in files and {"objects.pt", "rank-0.pt"} <= {*files})
+
+
+def _not_shared(problem: str, path: Path) -> OSError:
+    fix = "out= must be on a disk that all ranks share, or be a URL"
+    return FileNotFoundError(errno.ENOENT, f"{problem} ({fix})", str(path))
+
+
+def _signature(path: Path) -> disk.Signature | None:
+    return disk.signature(found) if (found := disk.status(path)) else None

@@ -103,18 +103,14 @@ class Pruner:
                 stored = self._store.stored()
                 if self._keep is None:
                     stored = [each for each in stored if each.iteration == new.iteration]
-                self._open = {each: self._read(each) for each in stored if each != new}
+                self._open = {s: self._store.whole_manifest(s.name) for s in stored if s != new}
             self._open = {new: manifest} | self._open
             self._prune(self._open)
         except OSError as error:
             if not self._has_failed:
-                say(f"Could not delete an old checkpoint in {self._store.shown}: {error}")
+                problem = f"Could not delete an old checkpoint in {self._store.shown}: {error}"
+                say(f"{problem.rstrip('.')}. Stoker will try again after each save.")
             self._has_failed = True
-
-    def _read(self, stored: Stored) -> Manifest | None:
-        with suppress(Damaged):
-            return self._store.manifest(stored.name)
-        return None
 
     def _prune(self, candidates: dict[Stored, Manifest | None]) -> None:
         kept: dict[int, Manifest] = {}

@@ -21,9 +21,8 @@ Config = dict[str, Any]
 
 ABSENT: Any = object()
 
-_PASSWORD = re.compile(
-    r"(?<=:/)(/?[^/:@\s]*):(?!\d+/)(?:[^/\s]*@|[^@\s]*@)"
-)  # `Path` drops a slash.
+# `Path` drops a slash.
+_PASSWORD = re.compile(r"(?<=:/)(/?[^/:@\s]*):(?!\d+/)(?:[^/\s]*@|[^@\s]*@)")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _DEEPEST, _MOST_NUMBERS = 32, 1000
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from stoker.storage.retries import ON_SHARED_DISK, patience, retry
+from stoker.storage.retries import ON_SHARED_DISK, Result, patience, retry
 
 Signature = tuple[int, int, int]
 
@@ -68,6 +68,16 @@ def appears(path: Path) -> bool:
 
 def read(path: Path) -> bytes:
     return retry(path.read_bytes, path)
+
+
+def read_with(path: Path, read: Callable[[BinaryIO], Result]) -> Result:
+    """After a fault, `read` gets the file again from its start."""
+
+    def attempt() -> Result:
+        with open(path, "rb") as file:
+            return read(file)
+
+    return retry(attempt, path)
 
 
 def make_folder(folder: Path) -> None:

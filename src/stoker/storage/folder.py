@@ -32,7 +32,21 @@ class _Draft(tempfile.SpooledTemporaryFile[bytes]):
 
 
 class RunFolder:
-    """`engine.files`. Names are relative to `engine.out`, and cannot leave it."""
+    """The run's folder, for an extension or a handler that writes files. It is `engine.files`.
+
+    A file that is written through it appears whole or not at all, and never overwrites another
+    run's. Names are relative to `engine.out`. One that leads out of it is a `ValueError`.
+
+    >>> import tempfile
+    >>> from stoker import Engine
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     for text in (b"first run", b"second run"):
+    ...         files = Engine(lambda batch: None, out=out).files
+    ...         with files.write("notes.txt") as file:
+    ...             _ = file.write(text)
+    ...     files.path("notes.txt").read_text(), files.path("earlier/1/notes.txt").read_text()
+    ('second run', 'first run')
+    """
 
     def __init__(self, out: Name | None) -> None:
         if not isinstance(out, str | os.PathLike | None):
@@ -51,10 +65,9 @@ class RunFolder:
         if self._root is not None and disk.is_file(self._root):
             raise NotADirectoryError(f"out= is {str(out)!r}, which is a file. Name a folder.")
         self.is_writer = True
-        """False on all ranks but the first, where `write` and `set_aside` touch no file."""
+        """True only on rank 0. Elsewhere `write` and `set_aside` touch no file."""
         self._claims: dict[Path, object] = {}
-        self._ours: set[Path] = set()
-        self._names: list[str] = []  # The same in order, so that a checkpoint adds only new ones.
+        self._ours: dict[Path, str] = {}  # In order, so that a checkpoint adds only new names.
         self._table = Table()
         self._earlier: Path | None = None
         self._found: list[str] = []  # What the folder held when this run started.
@@ -63,7 +76,15 @@ class RunFolder:
         """The record of the run that had the folder before. It follows that run's files."""
 
     def claim(self, name: Name, owner: object) -> None:
-        """Reserve a name for an extension, in its `attach`, so that mistakes show there."""
+        """Reserve a file name. Call it in an extension's `attach`, so that mistakes show early.
+
+        Args:
+            name: The file that the extension will write.
+            owner: The extension.
+
+        Raises:
+            ValueError: If the engine has no folder, or the name is already claimed.
+        """
         label = type(owner).__name__
         if self._root is None:
             raise ValueError(
@@ -80,12 +101,13 @@ class RunFolder:
 
     @property
     def root(self) -> Path:
-        """The folder as an absolute path."""
+        """The folder's absolute path. For a run at a URL, that is its local working folder."""
         if self._root is None:
             raise ValueError('the engine has no folder. Write Engine(step, out="runs/name").')
         return self._root
 
     def path(self, name: Name) -> Path:
+        """The absolute path of this name, under `root`. The file need not exist."""
         path = Path(os.path.normpath(self.root / name))
         if self.root not in path.parents:
             raise ValueError(
@@ -95,28 +117,35 @@ class RunFolder:
         return path
 
     def keep(self, name: Name) -> None:
-        """Declare that a file that is there belongs to this run, as after loading saved state."""
+        """Declare that an existing file belongs to this run, so that it is not set aside.
+
+        Call it for a file that your extension goes on with after it has loaded saved state.
+        """
         if (path := self.path(name)) not in self._ours:
-            self._ours.add(path)
-            self._names.append(self._name(path))
+            self._ours[path] = self._name(path)
 
     def disown(self, name: Name) -> None:
         """Declare that the file there is not this run's, so that `write` sets it aside."""
-        if (path := self.path(name)) in self._ours:
-            self._own([each for each in self._names if each != self._name(path)])
+        if self._ours.pop(path := self.path(name), None):
+            self._table = Table()
         if self._kept is not None:
             self._kept[path] = False
 
     def set_aside(self, name: Name) -> None:
-        """Move a file that another run left into `earlier/1`, `earlier/2`, ...
+        """Move a file that another run left under this name into `earlier/1`, `earlier/2`, ...
 
-        After a resume, a claimed one that this run wrote after the checkpoint is deleted.
+        `write` does that by itself. Call it before you open the file in another way. It does
+        nothing if there is no such file, or if the file is this run's own. After a resume, a
+        claimed file that this run first wrote after the checkpoint is deleted instead.
+
+        Raises:
+            IsADirectoryError: If the name is that of a folder.
         """
         path = self.path(name)
         if path in self._ours or not self.is_writer or not disk.exists(path):
             return
         if disk.is_folder(path):
-            raise IsADirectoryError(f"{path} is a folder, so no file can take that name.")
+            raise IsADirectoryError(f"{path} is a folder. Move it, or choose another file name.")
         if self._is_stale(path) and path in (self._kept or ()):
             disk.remove(path)
             return
@@ -132,9 +161,15 @@ class RunFolder:
 
     @contextmanager
     def write(self, name: Name, *, sync: bool = True) -> Iterator[BinaryIO]:
-        """Open a file that takes this name when the block ends, so that no reader sees a part.
+        """Open a binary file that atomically takes this name when the `with` block ends.
 
-        That holds if the process is killed. `sync` makes it hold through a power cut as well.
+        No reader sees a part of it, even if the process is killed. If the block raises, the old
+        file stays. Another run's file of that name is set aside first. On other ranks than 0,
+        what the block writes is discarded.
+
+        Args:
+            name: The file to write. Missing folders are created.
+            sync: Whether to call `fsync`, so that a power cut leaves no partial file either.
         """
         path = self.path(name)
         if not self.is_writer:
@@ -179,14 +214,15 @@ class RunFolder:
         """Whether an extension has claimed this name, or without one any name."""
         return bool(self._claims) if name is None else self.path(name) in self._claims
 
-    def claimed_by(self, owner: object) -> list[str]:
-        return [self._name(path) for path, by in self._claims.items() if by is owner]
+    def claimed_by(self, owner: object = None) -> list[str]:
+        """The names that this extension has claimed, or without one all that are claimed."""
+        return [self._name(p) for p, by in self._claims.items() if owner is None or by is owner]
 
     def release(self, owner: object) -> None:
         self._claims = {path: by for path, by in self._claims.items() if by is not owner}
 
     def state_dict(self) -> dict[str, Any]:
-        ours, earlier = self._table.snapshot(self._names), self._earlier_runs()
+        ours, earlier = self._table.snapshot([*self._ours.values()]), self._earlier_runs()
         return {"ours": ours, "found": list(self._found), "earlier": earlier}
 
     def restore(self, saved: Mapping[str, Any], kept: Mapping[str, bool]) -> None:
@@ -201,7 +237,7 @@ class RunFolder:
         self._own([name for name in saved["ours"] if kept.get(name, True)])
 
     def _own(self, names: list[str]) -> None:
-        self._names, self._ours, self._table = names, set(map(self.path, names)), Table()
+        self._ours, self._table = {self.path(name): name for name in names}, Table()
 
     def _is_stale(self, path: Path) -> bool:
         """After a resume: whether a file here is one that this run wrote after its checkpoint."""

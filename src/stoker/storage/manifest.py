@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from stoker.storage import disk
 from stoker.storage.retries import retry
 
 FORMAT = 2
@@ -77,12 +78,11 @@ def is_inside(name: str) -> bool:
 def entry_for(path: Path) -> dict[str, Any]:
     """The size and checksum of a whole file."""
 
-    def attempt() -> dict[str, Any]:
-        with open(path, "rb", buffering=0) as file:
-            size = file.seek(0, 2)
-            return {"bytes": size, "xxh3_64": _digest(xxhash.xxh3_64(), file, 0, size)}
+    def read(file: BinaryIO) -> dict[str, Any]:
+        size = file.seek(0, 2)
+        return {"bytes": size, "xxh3_64": _digest(xxhash.xxh3_64(), file, 0, size)}
 
-    return retry(attempt, path)
+    return disk.read_with(path, read)
 
 
 def check_file(path: Path, entry: Entry) -> None:
@@ -103,13 +103,12 @@ def check_file(path: Path, entry: Entry) -> None:
 
 
 def damaged_blocks(path: Path, entry: Entry) -> list[str]:
-    def attempt() -> list[str]:
-        with open(path, "rb", buffering=0) as file:
-            blocks = entry["blocks"].items()
-            return [key for key, at in blocks if _digest(xxhash.xxh3_128(), file, *at) != key]
+    def check(file: BinaryIO) -> list[str]:
+        blocks = entry["blocks"].items()
+        return [key for key, at in blocks if _digest(xxhash.xxh3_128(), file, *at) != key]
 
     try:
-        return retry(attempt, path)
+        return disk.read_with(path, check)
     except FileNotFoundError:
         return list(entry["blocks"])
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from stoker.storage import checkpoints, disk, patches
 from stoker.storage.budget import TimeBudget
@@ -71,18 +71,14 @@ class Mirror:
             disk.make_folder(self.root)
             for folder in _left_empty(listed):
                 disk.make_folder(self.root / folder)
-            files = {name: listed[name] for name in _of_the_run(listed) if wanted(name)}
-            changed = set(self._changed(list(self._local())))
+            changed = self._differences()[0]
             for name in self._known.keys() - listed.keys() - changed:
                 disk.remove(self.root / name)
                 del self._known[name]
-            outdated = [
-                name
-                for name, each in files.items()
-                if name not in changed
-                and (name not in self._known or self._known[name].listed != each.version)
-            ]
-            for_each(outdated, lambda name: self._download(name, files[name]))
+            versions = {name: known.listed for name, known in self._known.items()}
+            names = (name for name in _of_the_run(listed) if wanted(name) and name not in changed)
+            outdated = [name for name in names if versions.get(name) != listed[name].version]
+            for_each(outdated, lambda name: self._download(name, listed[name]))
             self._apply_patches(sorted(n for n in listed if n.startswith(f"{patches.FOLDER}/")))
 
     def claim(self) -> None:
@@ -112,39 +108,35 @@ class Mirror:
 
     def has_changes(self) -> bool:
         with self._lock:
-            names = list(self._local())
-            lags = self.is_owner and bool(self._patches)
-            return lags or bool(self._known.keys() - names) or any(self._changed(names))
+            return (self.is_owner and bool(self._patches)) or any(self._differences())
 
     def push(self, whole: bool = False) -> None:
         """Send what has changed. Unless `whole`, a file that has grown may be sent as a patch."""
         with self._lock:
-            names = list(self._local())
-            gone = self._known.keys() - names
-            self._push(list(self._changed(names)), gone, whole)
+            self._push(*self._differences(), whole)
             if whole and any(known.listed is None for known in self._known.values()):
                 for name, each in self._remote.list().items():
                     if name in self._known and self._known[name].listed is None:
                         self._known[name].listed = each.version
 
-    def _push(self, changed: list[str], gone: set[str], whole: bool) -> None:
+    def _push(self, changed: set[str], gone: set[str], whole: bool) -> None:
         catches_up = self.is_owner and (whole or not self._budget.spent)
         if not (changed or gone or (catches_up and self._patches)):
             return
         self.check_claim()
         small = {} if catches_up or not self.is_owner else self._as_patches(changed)
-        rest = [name for name in changed if name not in small]
-        if self.is_owner and self._patched & {*rest, *gone}:  # Its patches must not stay.
+        rest = changed - small.keys()
+        if self.is_owner and self._patched & (rest | gone):  # Its patches must not stay.
             catches_up, small, rest = True, {}, changed
-        rest = list({*rest, *(self._patched - gone if catches_up else ())})
+        rest |= self._patched - gone if catches_up else set()
         # What was moved aside goes before its place is taken, and an index before what it lists.
-        moved = [name for name in rest if name.startswith(f"{EARLIER}/")]
-        hidden = [name for name in set(rest) - {*moved} if name.rpartition("/")[2][0] == "."]
+        moved = {name for name in rest if name.startswith(f"{EARLIER}/")}
+        hidden = {name for name in rest - moved if name.rpartition("/")[2][0] == "."}
         grown = {name for name in rest if catches_up and self._is_patchable(name)}
         for_each(moved, self._upload)
         if small:
             self._send_patches(small)
-        for group in (set(hidden), set(rest) - {*moved, *hidden}):
+        for group in (hidden, rest - moved - hidden):
             for_each(group - grown, self._upload)
             with self._budget:
                 for_each(group & grown, self._upload)
@@ -158,19 +150,20 @@ class Mirror:
         known = self._known.get(name)
         return known is not None and known.is_sent and known.version.size >= patches.LEAST_BYTES
 
-    def _as_patches(self, names: list[str]) -> dict[str, tuple[_Known, patches.Patch]]:
+    def _as_patches(self, names: set[str]) -> dict[str, tuple[_Known, patches.Patch]]:
         found = {}
         for name in filter(self._is_patchable, names):
             with suppress(FileNotFoundError):
                 old, signature = self._known[name], self._signature(name)
-                version, patch = patches.compare(self.root / name, name, old.version)
-                if patch is not None:
+                version, chunks = patches.compare(self.root / name, old.version)
+                if chunks is not None:
+                    patch = patches.Patch(name, old.version.checksum, version.size, chunks)
                     found[name] = _Known(version, signature, old.listed, True), patch
         return found
 
     def _send_patches(self, found: dict[str, tuple[_Known, patches.Patch]]) -> None:
         self._patch_count += 1
-        name = patches.name_for(self.start or 0, self._patch_count)
+        name = f"{patches.FOLDER}/{self.start or 0:06}-{self._patch_count:09}"
         # Noted first: a write that fails may have arrived, and then these files must go whole.
         self._patches[name] = None
         self._patched |= found.keys()
@@ -186,23 +179,21 @@ class Mirror:
                 self._patches[name] = earlier[name] if name in earlier else self._remote.read(name)
         theirs = {name: content for name, content in self._patches.items() if content is not None}
         if theirs and len(theirs) == len(self._patches):
-            changed = set(self._changed(list(self._local())))
+            changed = self._differences()[0]
             self._patched = patches.apply(self.root, theirs) & self._known.keys()
             for name in self._patched - changed:
                 self._note(name, self._known[name].listed)
 
     def _upload(self, name: str) -> None:
         """From a copy, since the run may write on."""
-        with tempfile.TemporaryDirectory(
-            dir=self.root.parent, ignore_cleanup_errors=True
-        ) as staged:
+        with TemporaryDirectory(dir=self.root.parent, ignore_cleanup_errors=True) as staged:
             path, signature = self.root / name, self._signature(name)
             try:
                 copy = retry(lambda: shutil.copyfile(path, Path(staged, path.name)), path)
             except FileNotFoundError:
                 return
             self._remote.upload(copy, name)
-            self._known[name] = _Known(patches.compare(copy, name, None)[0], signature, None, True)
+            self._known[name] = _Known(patches.version_of(copy), signature, None, True)
 
     def _download(self, name: str, listed: Listed) -> None:
         with suppress(FileNotFoundError):  # A live run has just deleted it.
@@ -213,7 +204,7 @@ class Mirror:
             self._note(name, listed.version)
 
     def _note(self, name: str, listed: str | None) -> None:
-        version = patches.compare(self.root / name, name, None)[0]
+        version = patches.version_of(self.root / name)
         self._known[name] = _Known(version, self._signature(name), listed, False)
 
     def _delete(self, name: str) -> None:
@@ -231,19 +222,20 @@ class Mirror:
         is_settled = found is not None and abs(time.time_ns() - found.st_mtime_ns) > _CLOCK_TICK_NS
         return disk.signature(found) if found and is_settled else None
 
-    def _changed(self, names: list[str]) -> Iterator[str]:
-        for name in names:
-            known, signature = self._known.get(name), self._signature(name)
-            if known is not None and (signature is None or signature != known.signature):
-                with suppress(FileNotFoundError):
-                    path = self.root / name
-                    has_size = retry(path.stat, path).st_size == known.version.size
-                    if not has_size or patches.compare(path, name, None)[0] != known.version:
-                        yield name
-                    else:
-                        known.signature = signature
-            elif known is None:
-                yield name
+    def _differences(self) -> tuple[set[str], set[str]]:
+        """The files here that are new or have changed, and those that are gone."""
+        names = list(self._local())
+        return set(filter(self._has_changed, names)), self._known.keys() - names
+
+    def _has_changed(self, name: str) -> bool:
+        known, signature, path = self._known.get(name), self._signature(name), self.root / name
+        if known is not None and (signature is None or signature != known.signature):
+            with suppress(FileNotFoundError):
+                has_size = retry(path.stat, path).st_size == known.version.size
+                if not has_size or patches.version_of(path) != known.version:
+                    return True
+                known.signature = signature
+        return known is None
 
     def _local(self, folder: str = "") -> Iterator[str]:
         def scan() -> list[tuple[str, bool, bool]]:

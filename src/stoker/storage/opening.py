@@ -72,10 +72,8 @@ def opened(name: Name, follows_mirror: bool = False) -> Iterator[Opened]:
         try:
             yield place
         except (FileNotFoundError, ValueError) as error:
-            if scratch in str(error):
-                error.args = (
-                    str(error).replace(str(place.path.parent), place.shown.rpartition("/")[0]),
-                )
+            if scratch in (text := str(error)):
+                error.args = (text.replace(str(place.path.parent), place.shown.rpartition("/")[0]),)
             raise
 
 

@@ -1,21 +1,22 @@
 """The changes to files that grow, so that a bucket need not be sent all of them again."""
 
+import io
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
 from stoker.storage import disk
 from stoker.storage.manifest import is_inside
-from stoker.storage.retries import retry
 
 FOLDER = ".patches"
 LEAST_BYTES = 2**14
 """A smaller file is always sent whole."""
 
-_CHUNK, _MOST_BYTES = 2**12, 2**26
+_CHUNK, _MOST_CHUNKS = 2**12, 2**14
 
 
 class Version(NamedTuple):
@@ -33,28 +34,28 @@ class Patch(NamedTuple):
     chunks: dict[int, bytes]  # By their offsets.
 
 
-def compare(path: Path, name: str, old: Version | None) -> tuple[Version, Patch | None]:
-    """The file as it is, and the way there from `old` if that is much smaller than the file."""
-    known = old.chunks if old else None
+def compare(path: Path, old: Version | None) -> tuple[Version, dict[int, bytes] | None]:
+    """The file as it is, and the chunks that differ from `old` if they are few enough to send."""
 
-    def attempt() -> tuple[Version, Patch | None]:
-        digest, sums, changed = xxhash.xxh3_128(), list[int](), dict[int, bytes]()
-        is_small, size = known is not None, 0
-        with open(path, "rb") as file:
-            while chunk := file.read(_CHUNK):
-                digest.update(chunk)
-                sums.append(xxhash.xxh3_64_intdigest(chunk))
-                if known and is_small and known[len(sums) - 1 : len(sums)] != sums[-1:]:
-                    changed[size] = chunk
-                    is_small = len(changed) * _CHUNK <= _MOST_BYTES
-                size += len(chunk)
-                if len(chunk) < _CHUNK:  # What is appended from now on is for the next time.
-                    break
-        is_worth = old and is_small and 2 * len(changed) <= len(sums)
-        patch = Patch(name, old.checksum, size, changed) if old and is_worth else None
-        return Version(digest.hexdigest(), size, sums), patch
+    def read(file: BinaryIO) -> tuple[Version, dict[int, bytes] | None]:
+        digest, sums, changed, size = xxhash.xxh3_128(), list[int](), dict[int, bytes](), 0
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+            sums.append(xxhash.xxh3_64_intdigest(chunk))
+            is_new = old is not None and old.chunks[len(sums) - 1 : len(sums)] != sums[-1:]
+            if is_new and len(changed) <= _MOST_CHUNKS:
+                changed[size] = chunk
+            size += len(chunk)
+            if len(chunk) < _CHUNK:  # What is appended from now on is for the next time.
+                break
+        are_few = len(changed) <= min(_MOST_CHUNKS, len(sums) / 2)
+        return Version(digest.hexdigest(), size, sums), changed if are_few else None
 
-    return retry(attempt, path)
+    return disk.read_with(path, read)
+
+
+def version_of(path: Path) -> Version:
+    return compare(path, None)[0]
 
 
 def encode(patches: list[Patch]) -> bytes:
@@ -62,10 +63,6 @@ def encode(patches: list[Patch]) -> bytes:
     index = [[*patch[:3], {at: len(c) for at, c in patch.chunks.items()}] for patch in patches]
     chunks = (chunk for patch in patches for chunk in patch.chunks.values())
     return b"".join([json.dumps(index).encode(), b"\n", *chunks])
-
-
-def name_for(start: int, number: int) -> str:
-    return f"{FOLDER}/{start:06}-{number:09}"
 
 
 def apply(root: Path, bundles: Mapping[str, bytes]) -> set[str]:
@@ -83,7 +80,7 @@ def apply(root: Path, bundles: Mapping[str, bytes]) -> set[str]:
     for name, (_, chain) in chains.items():
         if is_inside(name) and disk.is_file(path := root / name):
             firsts = {patch.before: number for number, patch in enumerate(chain)}
-            first = firsts.get(compare(path, name, None)[0].checksum)
+            first = firsts.get(version_of(path).checksum)
             if first is not None:  # Or else it has been sent whole since.
                 _patch(path, chain[first:])
     return set(chains)
@@ -97,10 +94,9 @@ def apply_in_copy(root: Path) -> None:
 
 
 def _patch(path: Path, chain: list[Patch]) -> None:
-    def write(file: Any) -> None:
+    def write(file: BinaryIO) -> None:
         with open(path, "rb") as old:
-            while chunk := old.read(_MOST_BYTES):
-                file.write(chunk)
+            shutil.copyfileobj(old, file)
         for patch in chain:
             for offset, chunk in patch.chunks.items():
                 file.seek(offset)
@@ -111,10 +107,6 @@ def _patch(path: Path, chain: list[Patch]) -> None:
 
 
 def _decode(content: bytes) -> Iterator[Patch]:
-    line, _, rest = content.partition(b"\n")
-    end = 0
-    for name, before, size, lengths in json.loads(line):
-        chunks = {}
-        for offset, length in lengths.items():
-            chunks[int(offset)], end = rest[end : end + length], end + length
-        yield Patch(name, before, size, chunks)
+    file = io.BytesIO(content)
+    for name, before, size, lengths in json.loads(file.readline()):
+        yield Patch(name, before, size, {int(at): file.read(n) for at, n in lengths.items()})

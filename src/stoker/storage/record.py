@@ -82,7 +82,7 @@ class RunRecord:
             "command": [without_passwords(word) for word in sys.argv],
             **_software(),
             "changes": self.changes,
-            "outputs": sorted(p.relative_to(folder.root).as_posix() for p in folder._claims),  # noqa: SLF001
+            "outputs": sorted(folder.claimed_by()),
         }
         self.starts = [*self.starts, start]
 
@@ -250,14 +250,8 @@ def _software() -> dict[str, Any]:
     with suppress(metadata.PackageNotFoundError):
         versions["stoker"] = metadata.version("stoker")
     script = Path(sys.argv[0] if sys.argv else "").absolute()
-    commit = None
+    commit, folder = None, script.parent if script.is_file() else "."
     with suppress(OSError, subprocess.SubprocessError):
-        command = [
-            "git",
-            "-C",
-            str(script.parent if script.is_file() else "."),
-            "rev-parse",
-            "HEAD",
-        ]
+        command = ["git", "-C", str(folder), "rev-parse", "HEAD"]
         commit = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=5)
     return {"git_commit": commit and commit.strip(), "versions": versions}

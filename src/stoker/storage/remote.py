@@ -7,17 +7,16 @@ import random
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from stoker.storage import disk
 from stoker.storage.config import without_passwords
 from stoker.storage.manifest import is_inside
-from stoker.storage.retries import ON_DISK, ON_NETWORK, patience, retry
-
-Result = TypeVar("Result")
+from stoker.storage.retries import ON_DISK, ON_NETWORK, Result, patience, retry
 
 _PACKAGES = {"s3": '"stoker[s3]"', "s3a": '"stoker[s3]"', "gs": "gcsfs", "gcs": "gcsfs"}
 _PACKAGES |= dict.fromkeys(("az", "abfs", "abfss"), "adlfs")
@@ -101,12 +100,9 @@ class Remote:
                 f"the bucket of {self.shown} does not exist. Check its name, or create it."
             ) from error
         prefix = f"{self._path(folder)}/".lstrip("/")
-        named = {
-            path.lstrip("/").removeprefix(prefix): info
-            for path, info in found.items()
-            if path.lstrip("/").startswith(prefix) and info["type"] == "file" and path[-1] != "/"
-        }
-        return {name: _listed(info) for name, info in named.items() if is_inside(name)}
+        paths = {path.lstrip("/"): info for path, info in found.items() if info["type"] == "file"}
+        named = {p.removeprefix(prefix): info for p, info in paths.items() if p.startswith(prefix)}
+        return {n: _listed(info) for n, info in named.items() if is_inside(n) and n[-1] != "/"}
 
     def read(self, name: str) -> bytes:
         return bytes(self._request("read", name, lambda system, path: system.cat_file(path)))
@@ -152,19 +148,12 @@ class Remote:
         return self._put(name, create)
 
     def delete(self, name: str) -> None:
-        def delete(system: Any, path: str) -> None:
-            try:
-                system.rm_file(path)  # `rm` would take the name for a pattern.
-            except FileNotFoundError:
-                return
-
-        self._request("delete", name, delete)
+        with suppress(FileNotFoundError):  # `rm` would take the name for a pattern.
+            self._request("delete", name, lambda system, path: system.rm_file(path))
 
     def _put(self, name: str, action: Callable[[Any, str], Result]) -> Result:
         def put(system: Any, path: str) -> Result:
-            if (
-                not system.async_impl
-            ):  # Object stores have no folders, and s3fs would make a bucket.
+            if not system.async_impl:  # A store has no folders, and s3fs would make a bucket.
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             return action(system, path)
 

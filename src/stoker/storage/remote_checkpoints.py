@@ -62,9 +62,7 @@ class RemoteCheckpoints(Checkpoints):
         self._check_claim()
         self._uses = None
         contents = self._contents()
-        unfinished = [
-            n for n, files in contents.items() if MARKER in files and MANIFEST not in files
-        ]
+        unfinished = [n for n, has in contents.items() if MARKER in has and MANIFEST not in has]
         if unfinished:
             uses = self._count_uses()
             shared = (name.partition("/") for name in self._listed)
@@ -84,14 +82,13 @@ class RemoteCheckpoints(Checkpoints):
                 self._sent &= self._remote.list(SHARED).keys()
 
     def add(self, name: str, new: Collection[NewFile], reused: Collection[str]) -> None:
-        def add(file: NewFile | str) -> None:
-            if isinstance(file, NewFile):
-                self._write(name, file)
-            if (file := file if isinstance(file, str) else file.name) not in self._sent:
-                self._send(name, file)
+        def add(file: NewFile) -> None:
+            self._write(name, file)
+            if file.name not in self._sent:
+                self._send(name, file.name)
 
-        files: list[NewFile | str] = [*new, *(file for file in reused if file not in self._sent)]
-        for_each(files, add)
+        for_each(new, add)
+        for_each([f for f in reused if f not in self._sent], lambda file: self._send(name, file))
 
     def commit(self, name: str, content: Manifest) -> None:
         self._check_claim()
@@ -154,12 +151,8 @@ class RemoteCheckpoints(Checkpoints):
 
     def _count_uses(self) -> Counter[str]:
         if self._uses is None:
-            needed: list[str] = []
-
-            def note(name: str) -> None:
-                with suppress(Damaged):
-                    needed.extend(self.manifest(name)["files"])
-
-            for_each([name for name, files in self._contents().items() if MANIFEST in files], note)
-            self._uses = Counter(needed)
+            names = [name for name, files in self._contents().items() if MANIFEST in files]
+            found: list[Manifest | None] = []
+            for_each(names, lambda name: found.append(self.whole_manifest(name)))
+            self._uses = Counter(file for each in found if each for file in each["files"])
         return self._uses

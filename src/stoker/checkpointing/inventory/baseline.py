@@ -2,24 +2,17 @@
 
 import time
 from collections.abc import Collection, Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-
-from stoker.checkpointing.inventory import digests, records
+from stoker.checkpointing.checksum import is_dense
+from stoker.checkpointing.inventory import records
 from stoker.checkpointing.inventory.entry import Entry, Origins
+from stoker.checkpointing.inventory.kinds import MUTABLE
 from stoker.checkpointing.inventory.records import Recorder, Records, Restorer
 from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.serialization import leaves, like, map_tensors
 
 _LARGEST_COPY, _LARGEST_COPY_OF_DATA = 2**24, 2**16
-
-
-class Note(NamedTuple):
-    """What is kept of an entry once its walk is over."""
-
-    digest: str
-    identity: int | None
 
 
 class Baseline:
@@ -34,50 +27,43 @@ class Baseline:
         """
         entries = walker.entries.values()
         self.origins = origins or Origins(entries)
-        self.notes = {e.key: Note(e.digest, e.identity) for e in entries if e.kind != "skipped"}
+        self.notes = {e.key: e.digest for e in entries if e.kind != "skipped"}
         self.settings = {e.key: [e.path, e.digest, e.kind] for e in entries if _is_setting(e)}
-        self._digests = {records.record_key(e, self.origins): e.digest for e in _objects(walker)}
+        self._identities = {e.key: e.identity for e in entries if e.identity is not None}
+        self._digests: dict[str, str] = {}  # By the keys of records.
         self._first: Records = {}
         self._rewinds: set[str] = set()  # The keys of the first records that a restore applies.
         recorder = Recorder(walker, self.origins)
-        for entry in () if only_notes else _objects(walker):
+        for key, entry in () if only_notes else self._objects(walker):
+            self._digests[key] = entry.digest
             if entry.kind in ("object", "container") or (origins is None and _is_small(entry)):
-                self._keep(entry, recorder)
+                self._keep(key, entry, recorder)
 
     def keep_first(self, walker: Walker, keys: Collection[str]) -> None:
         """Copy these objects whatever their size, since a restore is about to change them."""
         recorder = Recorder(walker, self.origins)
-        for entry in _objects(walker):
-            key = self.origins.key_of(entry.value)
-            if (
-                key is not None
-                and key in keys
-                and key not in self._first
-                and entry.digest == self._digests[key]
-            ):
-                self._keep(entry, recorder)
+        for key, entry in self._objects(walker):
+            if key in keys and key not in self._first and entry.digest == self._digests.get(key):
+                self._keep(key, entry, recorder)
 
     def digest_of(self, entry: Entry) -> str:
         """With a star if it is of a sample, and the value has changed."""
-        note = self.notes.get(entry.key)
-        if entry.identity is None or note is None:
+        if entry.identity is None or entry.key not in self.notes:
             return entry.digest
-        is_same = note.identity == entry.identity and self.origins.key_of(entry.value) is not None
-        return entry.digest if is_same else f"{entry.digest} *"
+        is_same = self._identities.get(entry.key) == entry.identity
+        return entry.digest if is_same and self.origins.key_of(entry.value) else f"{entry.digest} *"
 
     def changed(self, walker: Walker) -> Iterator[Entry]:
         for key, entry in walker.entries.items():
-            note = self.notes.get(key)
-            if entry.kind != "skipped" and (note is None or note.digest != self.digest_of(entry)):
+            if entry.kind != "skipped" and self.notes.get(key) != self.digest_of(entry):
                 yield entry
 
     def save(
         self, walker: Walker, in_states: Container[int] = (), is_edit: bool = False
     ) -> Records:
         """The changes. `in_states` has the addresses of tensors that a `state_dict` has given."""
-        recorder, saved = Recorder(walker, self.origins), Records()
-        for entry in _objects(walker):
-            key = records.record_key(entry, self.origins)
+        recorder, saved, objects = Recorder(walker, self.origins), Records(), self._objects(walker)
+        for key, entry in objects:
             keeps_all = entry.rules.is_saved_unchanged and not is_edit
             if entry.kind in ("object", "container"):
                 record, first = recorder.record(entry), self._first.get(key)
@@ -96,21 +82,18 @@ class Baseline:
             if record:
                 saved[key] = record
         # An object that the run has dropped is left alone: it may share its memory with another.
-        present = {records.record_key(entry, self.origins) for entry in _objects(walker)}
+        present = dict(objects)
         return saved | {key: {} for key in self._first if key not in present and not is_edit}
 
     def save_settings(self, walker: Walker, keys: Collection[str]) -> Records:
         """Records that put the values with these keys back as they are now."""
         recorder, saved = Recorder(walker, self.origins), Records()
-        for entry in _objects(walker):
+        for key, entry in self._objects(walker):
             steps = [step for step, member in entry.members.items() if _holds(member, keys)]
             if (entry.key in keys or steps) and (record := recorder.record(entry)):
                 if entry.key not in keys:
-                    slots = {
-                        step: record["slots"][step] for step in steps if step in record["slots"]
-                    }
-                    record = record | {"slots": slots}
-                saved[records.record_key(entry, self.origins)] = on_cpu(record)
+                    record["slots"] = {s: v for s, v in record["slots"].items() if s in steps}
+                saved[key] = on_cpu(record)
         return saved
 
     def restore(
@@ -123,11 +106,10 @@ class Baseline:
         """
         target = {key: self._first[key] for key in self._rewinds}
         target |= {key: records.merged(target.get(key), record) for key, record in saved.items()}
-        target = {key: record for key, record in target.items() if record}
         Restorer(walker, self.origins, target).restore(self._rewinds if deletes else (), only)
 
     def apply(self, walker: Walker, changes: Mapping[str, Any]) -> None:
-        Restorer(walker, self.origins, {k: v for k, v in changes.items() if v}).restore(())
+        Restorer(walker, self.origins, changes).restore(())
 
     def first_atoms(self, key: str) -> Records:
         """A record of the first values of those members of an object that are immutable."""
@@ -135,26 +117,23 @@ class Baseline:
         slots = {step: value for step, value in first["slots"].items() if type(value) is not tuple}
         return {key: first | {"slots": slots}}
 
-    def _keep(self, entry: Entry, recorder: Recorder) -> None:
+    def _objects(self, walker: Walker) -> list[tuple[str, Entry]]:
+        """Those that can have a record, with its key."""
+        entries = (entry for entry in walker.entries.values() if entry.kind in MUTABLE)
+        return [(self.origins.record_key(entry), entry) for entry in entries]
+
+    def _keep(self, key: str, entry: Entry, recorder: Recorder) -> None:
         if record := recorder.record(entry):
-            key = records.record_key(entry, self.origins)
             self._first[key] = record if "slots" in record else on_cpu(record)
             # `load_state_dict` may put new objects in place of the script's.
-            loads_itself = entry.has_state and any(
-                m.rules.in_state_dict for m in entry.members.values()
-            )
-            if not entry.rules.in_state_dict and not loads_itself:
+            members = entry.members.values() if entry.has_state else ()
+            if not any(each.rules.in_state_dict for each in (entry, *members)):
                 self._rewinds.add(key)
 
 
 def on_cpu(state: Any) -> Any:
     """A copy."""
     return map_tensors(state, lambda tensor: like(tensor, tensor.detach().to("cpu", copy=True)))
-
-
-def _objects(walker: Walker) -> Iterator[Entry]:
-    mutable = ("object", "container", "bulk", "tensor", "generator")
-    return (entry for entry in walker.entries.values() if entry.kind in mutable)
 
 
 def _holds(entry: Entry, keys: Collection[str]) -> bool:
@@ -164,17 +143,12 @@ def _holds(entry: Entry, keys: Collection[str]) -> bool:
 
 def _is_small(entry: Entry) -> bool:
     most = _LARGEST_COPY_OF_DATA if entry.rules.is_limited else _LARGEST_COPY
-    return (
-        entry.rules.is_saved
-        and entry.size <= most
-        and not (entry.kind == "tensor" and entry.has_state)
-    )
+    has_adapter = entry.kind == "tensor" and entry.has_state
+    return entry.rules.is_saved and entry.size <= most and not has_adapter
 
 
 def _is_among(record: records.Record, addresses: Container[int]) -> bool:
-    tensors = [
-        leaf for leaf in leaves(record) if isinstance(leaf, Tensor) and digests.bytes_in(leaf)
-    ]
+    tensors = list(filter(is_dense, leaves(record)))
     return bool(tensors) and all(tensor.data_ptr() in addresses for tensor in tensors)
 
 

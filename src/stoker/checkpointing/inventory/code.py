@@ -8,7 +8,8 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, MethodType
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import xxhash
@@ -30,9 +31,8 @@ class Ownership:
         self._of_handlers = set(map(_package_of, handlers))
         functions = (_function_behind(each) for each in (step, *handlers))
         bodies = [each.__code__ for each in functions if type(each) is FunctionType]
-        self.names = frozenset(name for body in bodies for name in names_in(body))
         self.writes = functools.reduce(Writes.__or__, map(writes_in, bodies), Writes())
-        """What the step and the handlers themselves use, and write to."""
+        """What the step and the handlers themselves write to."""
 
     def owns(self, code: Any, trusts_state: bool = False) -> bool:
         """For a class, function or module.
@@ -45,7 +45,8 @@ class Ownership:
         if package in _NEVER_THE_USERS:
             return False
         if package == "builtins":  # As is a class that `exec` made without a module's name.
-            return isinstance(code, type) and _is_written_in_python(code)
+            is_class = isinstance(code, type) and code.__name__ not in vars(builtins)
+            return is_class and any(methods_of(code))
         if not _is_installed(name):
             return True
         is_named = package == self._of_step or (package in self._of_handlers and not trusts_state)
@@ -114,31 +115,27 @@ def writes_in(code: CodeType) -> Writes:
 
 
 @cached_by_class
-def loading_code(kind: type, called: frozenset[str]) -> tuple[frozenset[str], Writes]:
+def loading_code(cls: type, called: frozenset[str]) -> tuple[frozenset[str], Writes]:
     """The names that an object's methods use while a sample loads, and what they write to."""
-    methods: dict[str, list[FunctionType]] = {}
-    for base in kind.__mro__:
-        for name, function in methods_of(base):
-            methods.setdefault(name, []).append(function)
-    names, writes, todo = set(called), Writes(), list(called)
-    while todo:
-        for function in methods.pop(todo.pop(), ()):
-            writes |= writes_in(function.__code__)
-            todo += names_in(function.__code__)
-            names.update(names_in(function.__code__))
+    waiting = [method for base in cls.__mro__ for method in methods_of(base)]
+    names, writes = set(called), Writes()
+    while bodies := [function.__code__ for name, function in waiting if name in names]:
+        waiting = [(name, function) for name, function in waiting if name not in names]
+        writes = functools.reduce(Writes.__or__, map(writes_in, bodies), writes)
+        names.update(*map(names_in, bodies))
     return frozenset(names), writes
 
 
 @cached_by_class
-def attributes_set_by(kind: type) -> frozenset[str]:
+def attributes_set_by(cls: type) -> frozenset[str]:
     """By the methods of this very class."""
-    writes = [writes_in(function.__code__) for _, function in methods_of(kind)]
+    writes = [writes_in(function.__code__) for _, function in methods_of(cls)]
     return frozenset(name for each in writes for name in each.assigned | each.updated)
 
 
-def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
     """Those of this very class, with the functions behind its properties and decorators."""
-    for name, member in list(vars(kind).items()):
+    for name, member in list(vars(cls).items()):
         if type(member) in (staticmethod, classmethod):
             member = member.__func__
         elif type(member) is property:
@@ -148,6 +145,13 @@ def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
         while type(member) is FunctionType:
             yield name, member
             member = vars(member).get("__wrapped__")
+
+
+def cells_of(function: FunctionType) -> Iterator[tuple[str, CellType, Any]]:
+    """The variables of its closure that have a value: each one's name, cell and value."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            yield name, cell, cell.cell_contents
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -175,10 +179,6 @@ def _function_behind(function: Any) -> Any:
 def _package_of(handler: Any) -> str:
     function = _function_behind(handler)
     return _module_of(function if type(function) is FunctionType else type(function)).split(".")[0]
-
-
-def _is_written_in_python(kind: type) -> bool:
-    return kind.__name__ not in vars(builtins) and any(True for _ in methods_of(kind))
 
 
 @functools.cache

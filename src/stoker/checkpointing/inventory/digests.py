@@ -1,7 +1,6 @@
 """Short texts that describe values, and differ when the values do. A hash follows the `#`."""
 
 import array
-import contextlib
 import ctypes
 import gc
 import io
@@ -11,6 +10,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -73,20 +73,16 @@ def tensor_digest(value: Any, is_sampled: bool) -> str:
     if not is_array and is_sharded(value):
         value = value.to_local()
     count = value.size if is_array else value.numel()
+    stride = count // SAMPLE_VALUES | 1
     if is_array:
         value = np.asarray(value)
-        part = value.flat[:: count // SAMPLE_VALUES | 1] if is_sampled else value
+        part = value.flat[::stride] if is_sampled else value
         if value.dtype.hasobject:
             return f"{name}#{sampled_checksum(part.tolist()):x}"
-        checksum = xxhash.xxh3_64_intdigest(
-            np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
-        )
+        checksum = xxhash.xxh3_64_intdigest(np.ravel(part).view(np.uint8).data)
     elif is_sampled and is_dense(value):
-        positions = torch.arange(0, count, count // SAMPLE_VALUES | 1, device=value.device)
-        value = value.detach()
-        checksum = full_checksum(
-            value.view(-1)[positions] if value.is_contiguous() else value.take(positions)
-        )
+        value, at = value.detach(), torch.arange(0, count, stride, device=value.device)
+        checksum = full_checksum(value.view(-1)[at] if value.is_contiguous() else value.take(at))
     else:
         checksum = 0 if value.is_meta else full_checksum(value)
     if count == 1 and (is_array or is_dense(value)):
@@ -145,10 +141,9 @@ def contents_of(
     level: list[Any] = [container]
     while level:
         size += 8 * len(level)
-        types, below = list(map(type, level)), list[Any]()
-        for cls in dict.fromkeys(types):
-            mask = bytes(map(operator.is_, types, itertools.repeat(cls)))
-            items, kind = list(itertools.compress(level, mask)), kinds.kind_of(cls)
+        below = list[Any]()
+        for cls, mask, items in _grouped(level, type):
+            kind = kinds.kind_of(cls)
             digest.update(cls.__name__.encode() + mask)
             if kind not in ("atom", "tuple"):
                 fresh = dict(zip(map(id, items), items, strict=True))
@@ -169,7 +164,7 @@ def contents_of(
             if size > most_bytes:
                 return None
             if items:
-                below += _read(items, kind, digest, is_plain)
+                below += _read(items, digest, is_plain)
         level = below
     return Contents(f"{container_name(container)}#{digest.hexdigest()}", size, inner)
 
@@ -177,7 +172,7 @@ def contents_of(
 def sampled_contents(container: object, names: Names, is_plain: Callable[[type], bool]) -> str:
     sample = _sample_of(container)
     for part in (sample, sample[-1:]):  # Each item may be large itself.
-        with contextlib.suppress(NotBulk):
+        with suppress(NotBulk):
             if contents := contents_of(part, names, is_plain, _SAMPLE_BYTES):
                 return contents.digest.rpartition("#")[2]
     return ""
@@ -216,10 +211,9 @@ def identity_of(value: Any) -> int:
 
 def stamp_of(container: Any, inner: Sequence[Any]) -> tuple[int, int] | None:
     """Changes with a list of immutable items and tensors, unless they are set through `.data`."""
-    if type(container) is not list or not {torch.Tensor}.issuperset(map(type, inner)):
-        return None
-    with contextlib.suppress(RuntimeError):  # A tensor from inference mode has no version.
-        return identity_of(container), sum(map(tensor_version, inner))
+    if type(container) is list and {torch.Tensor}.issuperset(map(type, inner)):
+        with suppress(RuntimeError):  # A tensor from inference mode has no version.
+            return identity_of(container), sum(map(tensor_version, inner))
     return None
 
 
@@ -242,7 +236,7 @@ def library_checksum(value: Any, is_on_saved: bool) -> str:
         shown = [item for item in public if not kinds.defines(cls, item[0])]
     checksums = []
     for part in shown:
-        with contextlib.suppress(NotBulk):  # It holds a function or a generator.
+        with suppress(NotBulk):  # It holds a function or a generator.
             contents = contents_of([part], lambda items: {}, lambda cls: False, _SAMPLE_BYTES)
             checksums.append(contents and contents.digest)
     return f" {_hash(repr(checksums))}" if checksums else ""
@@ -252,7 +246,7 @@ def position_of(iterator: Any, depth: int = 6) -> list[Any]:
     """Numbers that change as it advances."""
     cls, position = type(iterator), list[Any]()
     if issubclass(cls, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             return [os.lseek(iterator.fileno(), 0, os.SEEK_CUR)]
         return []
     members = list(kinds.attributes_of(iterator).values())
@@ -273,12 +267,18 @@ def position_of(iterator: Any, depth: int = 6) -> list[Any]:
     return position
 
 
-def _read(
-    items: list[Any], kind: str, digest: Any, is_plain: Callable[[type], bool]
-) -> Iterator[Any]:
+def _grouped(items: list[Any], key: Callable[[Any], Any]) -> Iterator[tuple[Any, bytes, list[Any]]]:
+    """Each key, a mask of the items that have it, and those items. The loops are left to C."""
+    keys = list(map(key, items))
+    for each in dict.fromkeys(keys):
+        mask = bytes(map(operator.is_, keys, itertools.repeat(each)))
+        yield each, mask, list(itertools.compress(items, mask))
+
+
+def _read(items: list[Any], digest: Any, is_plain: Callable[[type], bool]) -> Iterator[Any]:
     """Hash values of one type, and give what they hold."""
     cls = type(items[0])
-    base = kinds.base_of(cls)
+    kind, base = kinds.kind_of(cls), kinds.base_of(cls)
     if cls in _MARSHALLED:
         digest.update(marshal.dumps(items, 2))  # Later versions depend on reference counts.
     elif issubclass(cls, np.number | np.bool_):
@@ -309,10 +309,8 @@ def _read_tensors(items: list[Any], digest: Any) -> None:
         return
     if any(item.is_leaf for item in filter(operator.attrgetter("requires_grad"), items)):
         raise NotBulk  # An optimizer may hold it.
-    dtypes = list(map(operator.attrgetter("dtype"), items))
-    for dtype in dict.fromkeys(dtypes):  # Joining them would round some.
-        mask = bytes(map(operator.is_, dtypes, itertools.repeat(dtype)))
-        tensors = list(itertools.compress(items, mask))
+    # Joining tensors of different types would round some.
+    for _, mask, tensors in _grouped(items, operator.attrgetter("dtype")):
         with torch.no_grad():
             parts = [_joined_checksums(tensors[i : i + 1024]) for i in range(0, len(tensors), 1024)]
         digest.update(mask + repr(parts).encode())
@@ -320,18 +318,16 @@ def _read_tensors(items: list[Any], digest: Any) -> None:
 
 def _joined_checksums(tensors: list[Any]) -> Any:
     """One call for many tensors, and one wait for an accelerator."""
-    with contextlib.suppress(RuntimeError):
+    with suppress(RuntimeError):
         return full_checksum(torch.stack(tensors))
-    with contextlib.suppress(RuntimeError):
+    with suppress(RuntimeError):
         shapes = [tuple(tensor.shape) for tensor in tensors]
         return shapes, full_checksum(torch.cat([tensor.reshape(-1) for tensor in tensors]))
     return list(map(full_checksum, tensors))
 
 
 def _set_member(member: object) -> str:
-    return (
-        ascii(member) if kinds.kind_of(type(member)) in ("atom", "tuple") else type(member).__name__
-    )
+    return ascii(member) if kinds.is_immutable(member) else type(member).__name__
 
 
 def _hash(text: str) -> str:

@@ -49,6 +49,11 @@ class Entry:
     members: dict[Any, "Entry"] = field(default_factory=dict)
     """By attribute, or by an index or key in brackets."""
 
+    @property
+    def has_identity(self) -> bool:
+        """Whether it is an object that other names may share, and this is the entry for it."""
+        return self.kind not in ("atom", "tuple", "alias", "skipped")
+
 
 class Origins:
     """The objects that the script started with, and the keys that they had then."""
@@ -57,7 +62,7 @@ class Origins:
         self._keys: dict[int, str] = {}
         self._objects: dict[str, Callable[[], Any]] = {}
         for entry in entries:
-            if entry.kind not in ("atom", "tuple", "alias", "skipped"):
+            if entry.has_identity:
                 self._keys.setdefault(id(entry.value), entry.key)
                 self._objects[entry.key] = _reference_to(entry.value)
         for entry in entries:
@@ -68,6 +73,10 @@ class Origins:
     def key_of(self, value: object) -> str | None:
         key = self._keys.get(id(value))
         return key if key is not None and self._objects[key]() is value else None
+
+    def record_key(self, entry: Entry) -> str:
+        """An object that the run has made has `+` and its present key."""
+        return self.key_of(entry.value) or f"+{entry.key}"
 
     def get(self, key: str) -> Any:
         """None if there was no such object, or it has been freed."""
@@ -82,7 +91,5 @@ def path_matcher(patterns: Iterable[str]) -> Callable[[str], object]:
 
 
 def _reference_to(value: object) -> Callable[[], Any]:
-    try:
-        return weakref.ref(value)
-    except TypeError:  # A list or a dict.
-        return lambda: value
+    """A list or a dict takes no weak reference."""
+    return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value

@@ -9,8 +9,8 @@ from torch.nn import Module, Parameter
 from stoker.checkpointing.inventory import digests
 from stoker.checkpointing.inventory.baseline import Baseline
 from stoker.checkpointing.inventory.entry import Entry
-from stoker.checkpointing.inventory.kinds import MOST_BYTES, MOST_ITEMS, is_a
-from stoker.checkpointing.inventory.records import Recorder
+from stoker.checkpointing.inventory.kinds import MOST_BYTES, MOST_ITEMS, MUTABLE, is_a
+from stoker.checkpointing.inventory.packing import Classes
 from stoker.checkpointing.inventory.walker import Walker
 from stoker.messages import printable
 
@@ -18,7 +18,6 @@ REDO = "Make the change again in a STARTED handler, when engine.state says that 
 
 _KEEP_PLAIN = f"Keep what changes as plain values or tensors on engine.state. Or: {REDO}"
 _MOST_LINES = 12
-_NAMEABLE = ("container", "bulk", "tensor", "generator", "object")
 
 
 class Finding(NamedTuple):
@@ -56,18 +55,14 @@ class Change(NamedTuple):
 
 
 def changes_by_run(baseline: Baseline, walker: Walker) -> dict[str, Change]:
-    return {
-        entry.key: Change(
-            entry.path,
-            baseline.digest_of(entry),
-            entry.parent,
-            fix_for(entry, walker, baseline),
-            entry.key in baseline.notes,
-        )
-        for entry in baseline.changed(walker)
+    changes = {}
+    for entry in baseline.changed(walker):
+        was_there = entry.key in baseline.notes
         # A function that only a new handler or a new object leads to is no change of its own.
-        if entry.kind != "code" or entry.key in baseline.notes or entry.parent is not None
-    }
+        if entry.kind != "code" or was_there or entry.parent is not None:
+            digest, fix = baseline.digest_of(entry), fix_for(entry, walker, baseline)
+            changes[entry.key] = Change(entry.path, digest, entry.parent, fix, was_there)
+    return changes
 
 
 def lost(changes: Mapping[str, Change], baseline: Baseline, walker: Walker) -> list[Finding]:
@@ -118,13 +113,13 @@ def summary(found: Collection[Finding]) -> list[str]:
 
 def unsaved_states(started: Baseline, walker: Walker) -> Iterator[Entry]:
     """What has a `state_dict` or a random state, has changed since STARTED, and has no record."""
-    recorder = Recorder(walker, started.origins)
     for entry in started.changed(walker):
         line = _line_of(entry, walker)
         if entry.rules.is_saved:
             is_new = entry.has_state and started.origins.key_of(entry.value) is None
             is_new = is_new and entry.parent is not None  # Or it came with an extension.
-            holders = [entry] if is_new and not recorder.can_create(entry.value) else []
+            is_new = is_new and entry.kind in ("object", "opaque")
+            holders = [entry] if is_new and not Classes(walker).name(entry.value) else []
         elif entry.kind == "tensor" and entry.rules.in_module and line[0].rules.is_saved:
             holders = [each for each in line if each.has_state and is_a(each.value, Module)]
         else:
@@ -167,14 +162,14 @@ def fix_for(entry: Entry, walker: Walker, baseline: Baseline) -> str:
     unsaved = [each for each in line if not each.rules.is_saved]
     if line[0].rules.is_saved and entry.kind == "tensor" and entry.rules.in_module:
         unsaved = [each for each in line if is_a(each.value, Module)]
-    named = next((each for each in unsaved if each.has_state or each.kind in _NAMEABLE), entry)
-    if is_scripts(named) and (named.has_state or named.kind in _NAMEABLE):
+    named = next((each for each in unsaved if each.has_state or each.kind in MUTABLE), entry)
+    if is_scripts(named) and (named.has_state or named.kind in MUTABLE):
         return f"Name it: {_naming(named)}"
     if named.has_state:
         return f"Make it before the run, and name it: {_naming(named)} Or: {REDO}"
     if named.kind == "opaque":
         return _KEEP_PLAIN
-    variable = next((e for e in unsaved if e.kind in ("atom", "tuple", *_NAMEABLE)), entry)
+    variable = next((e for e in unsaved if e.kind in ("atom", "tuple", *MUTABLE)), entry)
     return f"Keep it on the state: engine.state.{_last_name(variable.path)}."
 
 
@@ -200,6 +195,5 @@ def _contrast(then: str, now: str | None) -> str:
     before, after = digests.shown(then), "missing" if now is None else digests.shown(now)
     if before != after:
         return f"was {before}, and is now {after}"
-    return (
-        "has other code" if before.startswith("the function") else f"is {before}, but not as it was"
-    )
+    is_function = before.startswith("the function")
+    return "has other code" if is_function else f"is {before}, but not as it was"

@@ -1,8 +1,6 @@
 """Sorts values into kinds by their type, and reads their members without running their code."""
 
 import argparse
-import collections
-import contextlib
 import datetime
 import enum
 import functools
@@ -11,7 +9,9 @@ import pathlib
 import random
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -36,19 +36,16 @@ Kind = Literal[
     "skipped",  # An open file, a cache, or what the user ignores.
 ]
 
+MUTABLE = ("container", "bulk", "tensor", "generator", "object")
+"""The kinds that can be saved, and so can be named in `Checkpoint`."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_ITEMS, MOST_BYTES = 10_000, 64 * 10**6
 """A larger value is only sampled, unless it is named or on a named object or the state."""
 
 DATA_TYPES = (Dataset, Sampler, DataLoader)
-PLAIN_TYPES = (
-    types.SimpleNamespace,
-    argparse.Namespace,
-    collections.UserDict,
-    collections.UserList,
-    Passes,
-)
+PLAIN_TYPES = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, Passes)
 """Objects that are not the user's, but are no more than their attributes."""
 
 _KINDS: dict[Kind, Any] = {
@@ -58,7 +55,7 @@ _KINDS: dict[Kind, Any] = {
     ),
     "tensor": (torch.Tensor, np.ndarray),
     "tuple": tuple,
-    "container": (list, dict, collections.deque),
+    "container": (list, dict, deque),
     "bulk": (set, frozenset),
     "skipped": (weakref.ref, *weakref.ProxyTypes, random.SystemRandom, torch.ScriptMethod),
     "generator": Generator | Seeding,
@@ -79,15 +76,14 @@ else:
 
 
 def cached_by_class(function: Function) -> Function:
-    """By weak reference, since the methods of a class that a function defines may hold a model."""
-    results: weakref.WeakKeyDictionary[type, dict[Any, Any]] = weakref.WeakKeyDictionary()
+    """It keeps no class alive: the methods of one that a function defines may hold a model."""
+    results: dict[tuple[int, Any], Any] = {}
 
-    @functools.wraps(function)
     def cached(cls: type, *args: Any) -> Any:
-        try:
-            return results[cls][args]
-        except KeyError:
-            return results.setdefault(cls, {}).setdefault(args, function(cls, *args))
+        if (key := (id(cls), args)) not in results:
+            results[key] = function(cls, *args)
+            weakref.finalize(cls, results.pop, key, None)
+        return results[key]
 
     return cast(Function, cached)
 
@@ -102,6 +98,11 @@ def defines(cls: type, *methods: str) -> bool:
     return all(any(vars(base).get(name) is not None for base in cls.__mro__) for name in methods)
 
 
+def is_immutable(value: object) -> bool:
+    """Such a value is the same whichever object it is, so it has no identity to keep."""
+    return kind_of(type(value)) in ("atom", "tuple")
+
+
 def has_state(cls: type) -> bool:
     return defines(cls, "state_dict", "load_state_dict")
 
@@ -109,10 +110,10 @@ def has_state(cls: type) -> bool:
 def attributes_of(value: object) -> dict[str, Any]:
     """Its own, without properties."""
     found = {}
-    with contextlib.suppress(AttributeError):
+    with suppress(AttributeError):
         found = dict(object.__getattribute__(value, "__dict__"))
     for name, slot in slots_of(type(value)).items():
-        with contextlib.suppress(AttributeError):
+        with suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
 
@@ -127,7 +128,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 @cached_by_class
 def base_of(cls: type) -> Any:
     """The container type whose methods read and write this one. A subclass's are never called."""
-    bases = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
+    bases = (OrderedDict, dict, list, tuple, deque, set, frozenset)
     return next((base for base in bases if issubclass(cls, base)), object)
 
 
@@ -135,12 +136,12 @@ def length_of(container: object) -> int:
     return base_of(type(container)).__len__(container)  # type: ignore[no-any-return]
 
 
-def values_in(container: object) -> Iterator[Any]:
+def values_in(container: object) -> Iterable[Any]:
     base = base_of(type(container))
-    values: Iterable[Any] = (base.values if issubclass(base, dict) else base.__iter__)(container)
-    return iter(values)
+    return (base.values if issubclass(base, dict) else base.__iter__)(container)  # type: ignore[no-any-return]
 
 
-def keys_of(container: object) -> Iterable[Any]:
+def items_of(container: object) -> list[tuple[Any, Any]]:
+    """With their keys or indices."""
     base = base_of(type(container))
-    return list(base.keys(container)) if issubclass(base, dict) else range(length_of(container))
+    return [*(base.items(container) if is_a(container, dict) else enumerate(values_in(container)))]

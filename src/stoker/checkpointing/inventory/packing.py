@@ -1,13 +1,14 @@
 """Turns plain objects into data that loads without running code, and back."""
 
-import datetime
 import enum
 import pathlib
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ import torch
 
 from stoker.checkpointing.checksum import is_dense
 from stoker.checkpointing.inventory import kinds
-from stoker.checkpointing.inventory.code import Ownership
 from stoker.checkpointing.inventory.entry import Origins
 from stoker.checkpointing.inventory.kinds import is_a
+from stoker.checkpointing.inventory.walker import Walker
 from stoker.checkpointing.mapped import copy_into
 from stoker.checkpointing.serialization import copied, decode, encode
 
@@ -31,16 +32,13 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     Fraction: (str, Fraction),
     Decimal: (str, Decimal),
     type(pathlib.Path()): (str, pathlib.Path),
-    datetime.datetime: (str, datetime.datetime.fromisoformat),
-    datetime.date: (str, datetime.date.fromisoformat),
-    datetime.timedelta: (
-        lambda t: [t.days, t.seconds, t.microseconds],
-        lambda p: datetime.timedelta(*p),
-    ),
+    datetime: (str, datetime.fromisoformat),
+    date: (str, date.fromisoformat),
+    timedelta: (lambda t: [t.days, t.seconds, t.microseconds], lambda parts: timedelta(*parts)),
     range: (lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
 }
 _FACTORIES = {cls.__name__: cls for cls in (int, float, bool, str, list, dict, set, deque)}
-_STANDARD = ("builtins", "collections")
+_STANDARD, _WITHOUT_STATE = ("builtins", "collections"), ("abc", "typing", "builtins")
 
 
 class NotRestorable(Exception):
@@ -50,19 +48,20 @@ class NotRestorable(Exception):
 class Classes:
     """Names the classes whose objects are no more than their members, and makes empty ones."""
 
-    def __init__(self, ownership: Ownership, known: Mapping[type, Any]) -> None:
-        self._ownership = ownership
-        self._known = {(cls.__module__, cls.__qualname__): cls for cls in known}
+    def __init__(self, walker: Walker) -> None:
+        self._ownership = walker.ownership
+        self._known = {(cls.__module__, cls.__qualname__): cls for cls in walker.classes}
 
-    def name(self, value: object) -> list[Any]:
+    def name(self, value: object) -> list[Any] | None:
+        """None if only the script's code can make it."""
         cls = type(value)
         if not self._is_plain(cls):
-            raise NotRestorable
+            return None
         option: Any = value.maxlen if is_a(value, deque) else None
         if is_a(value, defaultdict) and value.default_factory is not None:
             option = getattr(value.default_factory, "__name__", "")
             if _FACTORIES.get(option) is not value.default_factory:
-                raise NotRestorable
+                return None
         has_items = kinds.base_of(cls) is not object and not issubclass(cls, dict)
         return [cls.__module__, cls.__qualname__, option, "items" if has_items else "pairs"]
 
@@ -72,8 +71,6 @@ class Classes:
         found: Any = sys.modules.get(module)
         for part in qualname.split("."):
             found = getattr(found, "__dict__", {}).get(part)
-        if module == "types" and qualname == "SimpleNamespace":
-            found = kinds.PLAIN_TYPES[0]
         found = self._known.get((module, qualname), found)
         if not is_a(found, type) or not self._is_plain(found):
             raise NotRestorable
@@ -85,8 +82,7 @@ class Classes:
         base = kinds.base_of(cls)
         if base in (tuple, frozenset):
             return base.__new__(cls, items)
-        is_namespace = issubclass(cls, kinds.PLAIN_TYPES[0])
-        value = (kinds.PLAIN_TYPES[0] if is_namespace else base).__new__(cls)
+        value = (SimpleNamespace if issubclass(cls, SimpleNamespace) else base).__new__(cls)
         if base is deque:
             deque.__init__(value, (), option)
         elif is_a(value, defaultdict):
@@ -98,35 +94,30 @@ class Classes:
             return True
         if kinds.defines(cls, "__call__"):  # A layer or a transform is code.
             return False
+        owns = self._ownership.owns
         if kinds.base_of(cls) is not object:
-            return (
-                cls.__module__ in _STANDARD or issubclass(cls, tuple) or self._ownership.owns(cls)
-            )
-        bases = (
-            base for base in cls.__mro__ if base.__module__ not in ("abc", "typing", "builtins")
-        )
-        return issubclass(cls, kinds.PLAIN_TYPES) or (
-            self._ownership.owns(cls) and all(map(self._ownership.owns, bases))
-        )
+            return cls.__module__ in _STANDARD or issubclass(cls, tuple) or owns(cls)
+        bases = (base for base in cls.__mro__ if base.__module__ not in _WITHOUT_STATE)
+        return issubclass(cls, kinds.PLAIN_TYPES) or (owns(cls) and all(map(owns, bases)))
 
 
 class Packer:
-    """`key_of` gives the key of an object that is saved apart, or None."""
+    """Packs one value. What has an entry in the walk is saved apart, and is only referred to."""
 
-    def __init__(
-        self, classes: Classes, key_of: Callable[[object], str | None], origins: Origins
-    ) -> None:
-        self._classes, self._key_of, self._origins = classes, key_of, origins
+    def __init__(self, classes: Classes, walker: Walker, origins: Origins) -> None:
+        self._classes, self._walker, self._origins = classes, walker, origins
         self._numbers: dict[int, int] = {}
 
     def pack(self, value: Any) -> Any:
-        if type(value) in _AS_IS:
-            return (_TEXT, "int", hex(value)) if _is_huge(value) else value
+        if type(value) in _AS_IS and not _is_huge(value):
+            return value
         kind = kinds.kind_of(type(value))
         if kind == "atom":
             return self._pack_atom(value)
-        if kind != "tuple" and (key := self._key_of(value)) is not None:
-            return (OBJECT, key)
+        if kind != "tuple" and (key := self._walker.seen.get(id(value))) is not None:
+            if not key:  # It is ignored, or is part of the data.
+                raise NotRestorable
+            return (OBJECT, self._origins.record_key(self._walker.entries[key]))
         if id(value) in self._numbers:
             return (_AGAIN, self._numbers[id(value)])
         is_mutable = not is_a(value, tuple | frozenset)
@@ -134,17 +125,17 @@ class Packer:
         origin = self._origins.key_of(value)  # If the script made it, it is filled in place.
         if kind == "tensor":
             return (_NEW, number, origin, None, pack_tensor(value))
-        if kind not in ("tuple", "container", "bulk", "object"):
+        name = self._classes.name(value)
+        if kind not in ("tuple", "container", "bulk", "object") or name is None:
             raise NotRestorable
-        return (_NEW, number, origin, self._classes.name(value), self.pack_members(value))
+        return (_NEW, number, origin, name, self.pack_members(value))
 
     def pack_members(self, value: Any) -> list[Any]:
         """The items in order. Keys and values take turns, as do names and attributes."""
         if kinds.base_of(type(value)) is object:
             members = [part for item in kinds.attributes_of(value).items() for part in item]
         elif is_a(value, dict):
-            pairs = zip(kinds.keys_of(value), kinds.values_in(value), strict=True)
-            members = [part for pair in pairs for part in pair]
+            members = [part for item in kinds.items_of(value) for part in item]
         else:
             members = list(kinds.values_in(value))
         types = set(map(type, members))
@@ -156,10 +147,7 @@ class Packer:
             return (_MEMBER, self._classes.name(value), value.name)
         if type(value) in _AS_TEXT:
             return (_TEXT, type(value).__name__, _AS_TEXT[type(value)][0](value))
-        try:
-            return encode(value)
-        except TypeError:
-            raise NotRestorable from None
+        return _encoded(value)
 
 
 class Unpacker:
@@ -194,32 +182,21 @@ class Unpacker:
             fill_tensor(target, members) if name is None else self.unpack_into(target, members)
             return target
         if name is None:
-            devices = self._classes is not None
-            return self._made.setdefault(number, unpack_tensor(members, devices))
-        return self._unpack_new(number, name, members)
+            return self._made.setdefault(number, unpack_tensor(members, self._classes is not None))
+        if number is None:  # It is immutable.
+            items = tuple(map(self.unpack, members))
+            return items if self._classes is None else self._classes.create(name, items)
+        plain: Any = {} if name[3] == "pairs" else []
+        target = self._made[number] = plain if self._classes is None else self._classes.create(name)
+        self.unpack_into(target, members)
+        return target
 
     def unpack_into(self, target: Any, members: list[Any]) -> None:
         """Nothing is changed unless all members can be made."""
         is_plain = _AS_IS.issuperset(map(type, members))
         items = members if is_plain else list(map(self.unpack, members))
-        base = kinds.base_of(type(target))
-        if base is object or issubclass(base, dict):
-            replace_items(target, list(zip(items[::2], items[1::2], strict=True)))
-        else:
-            replace_items(target, items)
-
-    def _unpack_new(self, number: int | None, name: list[Any], members: list[Any]) -> Any:
-        if self._classes is None:
-            if number is None:
-                return tuple(map(self.unpack, members))
-            value: Any = {} if name[3] == "pairs" else []
-        elif number is None:
-            return self._classes.create(name, list(map(self.unpack, members)))
-        else:
-            value = self._classes.create(name)
-        self._made[number] = value
-        self.unpack_into(value, members)
-        return value
+        has_pairs = is_a(target, dict) or kinds.base_of(type(target)) is object
+        replace_items(target, [*zip(items[::2], items[1::2], strict=True)] if has_pairs else items)
 
 
 def _is_huge(value: object) -> bool:
@@ -227,20 +204,21 @@ def _is_huge(value: object) -> bool:
     return type(value) is int and value.bit_length() > 2000
 
 
-def pack_tensor(value: Any) -> Any:
-    if is_a(value, np.ndarray):
-        value = np.asarray(value)
-    elif value.is_meta or value.is_nested:
-        raise NotRestorable
-    else:
-        value = value if value.is_leaf else value.detach()
-        # A view would save all of its base.
-        if is_dense(value) and value.untyped_storage().nbytes() > 2 * value.nbytes:
-            value = copied(value)
+def _encoded(value: Any) -> Any:
     try:
         return encode(value)
     except TypeError:
         raise NotRestorable from None
+
+
+def pack_tensor(value: Any) -> Any:
+    if is_a(value, np.ndarray):
+        return _encoded(np.asarray(value))
+    if value.is_meta or value.is_nested:
+        raise NotRestorable
+    value = value if value.is_leaf else value.detach()
+    is_view = is_dense(value) and value.untyped_storage().nbytes() > 2 * value.nbytes
+    return _encoded(copied(value) if is_view else value)  # A view would save all of its base.
 
 
 def unpack_tensor(packed: Any, devices: bool = True) -> Any:
@@ -257,10 +235,8 @@ def fill_tensor(target: Any, packed: Any) -> None:
             target[...] = value
     elif (target.shape, target.dtype) != (value.shape, value.dtype):
         target.data = copied(value).to(target.device)
-    elif (
-        not is_dense(target) or 0 not in target.stride() or not torch.equal(target.cpu(), value)
-    ):  # As after `expand`.
-        copy_into(target, value)
+    elif not is_dense(target) or 0 not in target.stride() or not torch.equal(target.cpu(), value):
+        copy_into(target, value)  # One from `expand` cannot be written, so only if it differs.
 
 
 def _fits(target: object, name: list[Any] | None, members: Any) -> bool:

@@ -30,16 +30,11 @@ _ID = "stoker:id"
 _FAILURES = (NotRestorable, RecursionError)
 
 
-def record_key(entry: Entry, origins: Origins) -> str:
-    return origins.key_of(entry.value) or f"+{entry.key}"
-
-
 class Recorder:
     """Makes the records of one walk. Their tensors are the run's own, not copies."""
 
     def __init__(self, walker: Walker, origins: Origins) -> None:
-        self._walker, self._origins = walker, origins
-        self._classes = Classes(walker.ownership, walker.classes)
+        self._walker, self._origins, self._classes = walker, origins, Classes(walker)
 
     def record(self, entry: Entry) -> Record | None:
         """All of it. None unless it is a mutable object that a checkpoint can hold."""
@@ -56,11 +51,8 @@ class Recorder:
                 return record | {"generator": kind, "state": encode(digests.rng_state_of(value))}
             if entry.kind == "bulk":
                 members = self._packer().pack_members(value)
-                return record | {"class": self._class_of(value), "members": members}
+                return record | {"class": self._classes.name(value), "members": members}
         return None
-
-    def can_create(self, value: object) -> bool:
-        return kinds.kind_of(type(value)) != "object" or self._class_of(value) is not None
 
     def _record_members(self, entry: Entry) -> Record | None:
         members = entry.members
@@ -78,15 +70,11 @@ class Recorder:
                     code.append(step)
             except _FAILURES:
                 unsaved.append(step)
-        record = {
-            "class": self._class_of(entry.value),
-            "slots": slots,
-            "unsaved": unsaved,
-            "code": code,
-        }
+        name = self._classes.name(entry.value)
+        record = {"class": name, "slots": slots, "unsaved": unsaved, "code": code}
         if entry.kind == "container":
-            keys = zip(members, kinds.keys_of(entry.value), strict=True)
-            record["keys"] = {step: self._pack_key(key, step) for step, key in keys}
+            items = zip(members, kinds.items_of(entry.value), strict=True)
+            record["keys"] = {step: self._pack_key(key, step) for step, (key, _) in items}
         return record
 
     def _is_code(self, entry: Entry) -> bool:
@@ -95,49 +83,28 @@ class Recorder:
 
     def _pack_key(self, key: Any, step: str) -> Any:
         if type(key) is int and step.startswith("[#"):
-            return (_ID, record_key(self._walker.entries[self._walker.seen[key]], self._origins))
+            return (_ID, self._origins.record_key(self._walker.entries[self._walker.seen[key]]))
         return self._packer().pack(key)
 
     def _packer(self) -> Packer:
-        return Packer(self._classes, self._key_of, self._origins)
-
-    def _key_of(self, value: object) -> str | None:
-        key = self._walker.seen.get(id(value))
-        if key == "":  # It is ignored, or is part of the data.
-            raise NotRestorable
-        return key and record_key(self._walker.entries[key], self._origins)
-
-    def _class_of(self, value: object) -> list[Any] | None:
-        try:
-            return self._classes.name(value)
-        except NotRestorable:
-            return None
+        return Packer(self._classes, self._walker, self._origins)
 
 
 def difference(
     record: Record, first: Record, always: Collection[str], keeps_empty: bool
 ) -> Record | None:
     """What has changed in an object's members since `first`, and those to keep `always`."""
-    slots, before = record["slots"], first["slots"]
+    slots, before, unsaved = record["slots"], first["slots"], record["unsaved"]
     changed = [s for s in slots if s not in before or not is_same(slots[s], before[s])]
     swapped = [step for step in changed if step in record["code"]]  # A checkpoint holds no code.
-    gone = [step for step in before if step not in slots and step not in record["unsaved"]]
+    gone = [step for step in before if step not in slots and step not in unsaved]
     keys, first_keys = record.get("keys", {}), first.get("keys", {})
     has_moved = list(keys) != list(first_keys) or not is_same(keys, first_keys)
-    if not (
-        changed
-        or gone
-        or has_moved
-        or always
-        or keeps_empty
-        or record["unsaved"] != first["unsaved"]
-    ):
+    if not (changed or gone or has_moved or always or keeps_empty or unsaved != first["unsaved"]):
         return None
-    kept = {
-        step: slots[step] for step in (*changed, *always) if step in slots and step not in swapped
-    }
-    result = {"class": record["class"], "slots": kept, "unsaved": record["unsaved"] + swapped}
-    return result | {"gone": gone} | ({"keys": keys} if "keys" in record else {})
+    kept = {s: slots[s] for s in (*changed, *always) if s in slots and s not in swapped}
+    result = {"class": record["class"], "slots": kept, "unsaved": unsaved + swapped, "gone": gone}
+    return result | ({"keys": keys} if "keys" in record else {})
 
 
 def merged(first: Record | None, change: Record) -> Record:
@@ -152,8 +119,8 @@ class Restorer:
     """Applies records to the objects of one walk. What it cannot restore, it leaves as it is."""
 
     def __init__(self, walker: Walker, origins: Origins, records: Mapping[str, Record]) -> None:
-        self._walker, self._origins, self._records = walker, origins, records
-        self._classes = Classes(walker.ownership, walker.classes)
+        self._walker, self._origins, self._classes = walker, origins, Classes(walker)
+        self._records = {key: record for key, record in records.items() if record}
         self._objects: dict[str, Any] = {}
         self._deletes: Collection[str] = ()
 
@@ -168,7 +135,7 @@ class Restorer:
     def _resolve(self, key: str) -> Any:
         if key in self._objects:
             return self._objects[key]
-        target, record = find(key, self._walker, self._origins), self._records.get(key)
+        target, record = self._find(key), self._records.get(key)
         if record is None:
             if target is None:
                 raise NotRestorable
@@ -189,6 +156,15 @@ class Restorer:
                 del self._objects[key]
                 raise NotRestorable from None
         return target
+
+    def _find(self, key: str) -> Any:
+        """An object that the run made may have been made again, as by STARTED."""
+        if not key.startswith("+"):
+            return self._origins.get(key)
+        entry = self._walker.entries.get(key[1:])
+        if entry is None or not entry.has_identity or self._origins.key_of(entry.value):
+            return None
+        return entry.value
 
     def _fits(self, target: Any, record: Record, is_new: bool) -> bool:
         kind = kinds.kind_of(type(target))
@@ -238,7 +214,6 @@ class Restorer:
             self._fill_container(target, record["keys"], slots, members, gone)
             return
         is_module = is_a(target, torch.nn.Module)
-        buffers = internals.buffers_of(target) if is_module else {}
         for step, packed in slots.items():
             try:
                 value = self._unpacker().unpack(packed)
@@ -254,7 +229,7 @@ class Restorer:
                 packing.set_attribute(target, step, value)
         for step in gone:
             if step.startswith(BUFFER):
-                buffers.pop(step.removeprefix(BUFFER), None)
+                internals.buffers_of(target).pop(step.removeprefix(BUFFER), None)
             elif step in members and members[step].kind not in ("opaque", "code"):
                 object.__delattr__(target, step)
 
@@ -266,35 +241,22 @@ class Restorer:
         members: Mapping[str, Entry],
         gone: Collection[str],
     ) -> None:
-        present = list(zip(kinds.keys_of(target), kinds.values_in(target), strict=True))
+        present, is_dict = kinds.items_of(target), is_a(target, dict)
         by_step = dict(zip(members, present, strict=False))
         items = {}
         for step, key in packed_keys.items():
             value = self._unpacker().unpack(slots[step]) if step in slots else by_step[step][1]
             is_id = type(key) is tuple and key[0] == _ID
-            items[step] = (
-                id(self._resolve(key[1])) if is_id else self._unpacker().unpack(key),
-                value,
-            )
-        if is_a(target, dict):  # A key that the script has gained stays.
+            key = id(self._resolve(key[1])) if is_id else self._unpacker().unpack(key)
+            items[step] = key, value
+        if is_dict:  # A key that the script has gained stays.
             items |= {s: item for s, item in by_step.items() if s not in items and s not in gone}
         wanted = list(items.values())
         if len(wanted) != len(present) or not all(map(_is_equal, wanted, present)):
-            is_dict = is_a(target, dict)
             packing.replace_items(target, wanted if is_dict else [value for _, value in wanted])
 
     def _unpacker(self) -> Unpacker:
         return Unpacker(self._classes, self._resolve, self._origins)
-
-
-def find(key: str, walker: Walker, origins: Origins) -> Any:
-    """The object for a record. One that the run made may have been made again, as by STARTED."""
-    if not key.startswith("+"):
-        return origins.get(key)
-    entry = walker.entries.get(key[1:])
-    if entry is None or entry.kind in ("atom", "tuple", "alias", "skipped"):
-        return None
-    return None if origins.key_of(entry.value) else entry.value
 
 
 def as_plain_data(key: str, records: Mapping[str, Record]) -> Any:
@@ -306,17 +268,14 @@ def as_plain_data(key: str, records: Mapping[str, Record]) -> Any:
             return made.get(key)
         record, unpacker = records[key], Unpacker(None, resolve)
         if "tensor" in record or "generator" in record:
-            return made.setdefault(
-                key, decode(copied(record.get("tensor", record.get("state"))), devices=False)
-            )
+            packed = record.get("tensor", record.get("state"))
+            return made.setdefault(key, packing.unpack_tensor(packed, devices=False))
         name = record["class"]
         value: Any = made.setdefault(key, [] if name and name[3] == "items" else {})
         if "members" in record:
             unpacker.unpack_into(value, record["members"])
             return value
-        for step, packed_key in record.get(
-            "keys", {step: step for step in record["slots"]}
-        ).items():
+        for step, packed_key in record.get("keys", {s: s for s in record["slots"]}).items():
             item = Unpacker(None, resolve).unpack(record["slots"].get(step))
             if is_a(value, list):
                 value.append(item)

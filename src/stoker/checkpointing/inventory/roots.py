@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,11 +21,11 @@ from stoker.engine import Engine, Extension
 STATE, TRAINING_DATA = "|engine.state", "|data"
 """Keys. A key is a scope, a bar and a path."""
 
-_CLASS_MACHINERY = ("_abc_impl", "_is_protocol", "_fields", "_field_defaults")
+_CLASS_MACHINERY = {"_abc_impl", "_is_protocol", "_fields", "_field_defaults"}
 
 
 def ownership_of(engine: Engine) -> code.Ownership:
-    return code.Ownership(_users_step(engine), [e.handler for e in engine.dispatcher.entries()])
+    return code.Ownership(_users_step(engine), _handlers_of(engine))
 
 
 def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
@@ -40,13 +40,11 @@ def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
     walker.run()
     functions = [entry.value for entry in walker.code if type(entry.value) is FunctionType]
     functions += (function for cls in walker.classes for _, function in code.methods_of(cls))
-    used = {id(value) for function in functions for value in _variables_of(function)}
+    used = {id(value) for function in functions for _, _, value in code.cells_of(function)}
+    used |= {id(f.__globals__.get(name)) for f in functions for name in code.globals_in(f.__code__)}
+    used -= walker.seen.keys()
     for name, holder in named.items():
-        if (
-            id(holder) in used
-            and id(holder) not in walker.seen
-            and not kinds.has_state(type(holder))
-        ):
+        if id(holder) in used and not kinds.has_state(type(holder)):
             walker.add(f"named|{name}", name, holder, DATA)
     walker.run()
 
@@ -54,9 +52,8 @@ def walk_data(walker: Walker, data: object, named: Mapping[str, Any]) -> None:
 class RunWalk:
     """Walks all of a run but its data: first what is saved, and then what the code can reach."""
 
-    def __init__(self, walker: Walker, engine: Engine, unwalked_events: Iterable[Any]) -> None:
-        self._walker, self._engine = walker, engine
-        self._unwalked_events = list(unwalked_events)
+    def __init__(self, walker: Walker, engine: Engine, unwalked_events: list[Any]) -> None:
+        self._walker, self._engine, self._unwalked_events = walker, engine, unwalked_events
         self._names: set[str] = set()  # That the code so far has used.
         self._followed: set[int] = set()
         self._counts: Counter[str] = Counter()
@@ -75,7 +72,7 @@ class RunWalk:
                 walker.seen[id(entry.value)] = ""
         walker.seen |= {id(engine): "", id(engine.state.metrics): ""}
 
-        owners = {id(owner_of(f)) for f in (_users_step(engine), *self._handlers(engine), given)}
+        owners = {id(owner_of(f)) for f in (_users_step(engine), *_handlers_of(engine), given)}
         # Modules first, so that any other name for a layer or a parameter is an alias.
         for name, holder in sorted(named.items(), key=lambda item: not is_a(item[1], Module)):
             # The owner of the step may hold anything, such as all the data.
@@ -98,9 +95,6 @@ class RunWalk:
         self._add_handlers(engine, "")
         self._follow_all()
 
-    def _handlers(self, engine: Engine) -> list[Any]:
-        return [entry.handler for entry in engine.dispatcher.entries()]
-
     def _add_state(self, engine: Engine, key: str, path: str) -> None:
         walker = self._walker
         root = walker.add(key, path, engine.state, SAVED)
@@ -111,8 +105,8 @@ class RunWalk:
     def _add_held(self, engine: Engine, scope: str) -> None:
         """The modules and data that extensions and libraries' handlers were handed."""
         walker = self._walker
-        owners = (owner_of(handler) for handler in self._handlers(engine))
-        for owner in {id(each): each for each in (*engine.extensions, *owners)}.values():
+        owners = (*engine.extensions, *map(owner_of, _handlers_of(engine)))
+        for owner in {id(each): each for each in owners}.values():
             cls = type(owner)
             is_extension = issubclass(cls, Extension)
             is_users = walker.ownership.owns(cls, trusts_state=True)
@@ -206,84 +200,70 @@ class RunWalk:
         body, is_users = function.__code__, walker.ownership.owns(function)
         rules = WATCHED._replace(loading=entry.rules.loading)
         cells = {}
-        for name, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It has no value yet.
-                if id(cell) not in self._followed and name != "__class__":
-                    cells[name] = cell.cell_contents
-                    self._followed.add(id(cell))
+        for name, cell, value in code.cells_of(function):
+            if id(cell) not in self._followed and name != "__class__":
+                cells[name] = value
+                self._followed.add(id(cell))
         if not is_users:  # Only what a decorator or a factory was given.
-            given = {k: v for k, v in cells.items() if self._may_be_given(v)}
-            for name, value in given.items():
-                walker.add_member(entry, f".{name}", value, rules)
+            for name, value in cells.items():
+                if self._may_be_given(value):
+                    walker.add_member(entry, f".{name}", value, rules)
             return
-        names = code.names_in(body)
+        names, scope = code.names_in(body), function.__globals__
         self._names.update(names)
         caches: set[str] = set()
         if rules.loading is not None and (entry.parent or function.__name__ in rules.loading):
             rules = rules._replace(loading=rules.loading.union(names))
-            variables = {
-                name: function.__globals__.get(name) for name in code.globals_in(body)
-            } | cells
+            variables = {name: scope.get(name) for name in code.globals_in(body)} | cells
             caches = caches_among(walker.ownership, variables, code.writes_in(body))
             for name in caches:
                 walker.skip(entry, name, variables[name])
         else:
             rules = WATCHED
-        scope = self._unique(body.co_qualname) if cells else ""
-        for name in cells.keys() - caches if caches else cells:
-            walker.add(f"{scope}|{name}", name, cells[name], self._rules_for(cells[name], rules))
-        self._add_globals(
-            function.__globals__, [n for n in code.globals_in(body) if n not in caches], rules
-        )
+        closure = self._unique(body.co_qualname) if cells else ""
+        for name, value in cells.items():
+            if name not in caches:
+                self._add_variable(f"{closure}|{name}", name, value, rules)
+        self._add_globals(scope, [n for n in code.globals_in(body) if n not in caches], rules)
         defaults = dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-        for name, value in defaults.items():
+        for argument, value in defaults.items():
             if kinds.kind_of(type(value)) != "atom":
-                walker.add_member(entry, f".defaults[{name!r}]", value, WATCHED)
+                walker.add_member(entry, f".defaults[{argument!r}]", value, WATCHED)
         for name, value in vars(function).items():
             walker.add_member(entry, f".{name}", value, WATCHED)
 
     def _add_globals(self, scope: dict[str, Any], names: Iterable[str], rules: Rules) -> None:
         module = str(scope.get("__name__", "__main__"))
         is_script = module == "__main__" or scope is _globals_of(_users_step(self._engine))
-        prefix = "" if is_script else f"{module.rpartition('.')[2]}."
+        key, path = ("|", "") if is_script else (f"{module}|", f"{module.rpartition('.')[2]}.")
         for name in names:
             if name in scope and not name.startswith("__"):
-                key = f"{'' if is_script else module}|{name}"
-                self._walker.add(
-                    key, prefix + name, scope[name], self._rules_for(scope[name], rules)
-                )
+                self._add_variable(key + name, path + name, scope[name], rules)
 
-    def _rules_for(self, value: Any, rules: Rules) -> Rules:
+    def _add_variable(self, key: str, path: str, value: Any, rules: Rules) -> None:
         """A function that the data calls is the data's code. Any other variable is not its."""
         is_called = type(value) is FunctionType and value.__name__ in (rules.loading or ())
-        return rules if is_called else WATCHED
+        self._walker.add(key, path, value, rules if is_called else WATCHED)
 
     def _follow_class(self, cls: type, rules: Rules) -> None:
         walker = self._walker
-        loading = rules.loading and code.loading_code(cls, rules.loading)[0]
+        loading, writes = code.loading_code(cls, rules.loading or frozenset())
         for base in filter(walker.ownership.owns, cls.__mro__):
             walker.classes.setdefault(base, rules)
-            scope = f"class {base.__qualname__}|{base.__name__}"
+            key, path = f"class {base.__qualname__}|{base.__name__}.", f"{base.__name__}."
             for name, function in code.methods_of(base):
                 is_called = name in self._names or name == "forward" or name in code.LOADING_METHODS
                 if id(function) not in walker.seen and (is_called or not self._is_comparing):
-                    own = WATCHED._replace(loading=loading if loading and name in loading else None)
-                    walker.add(
-                        self._unique(f"{scope}.{name}"), f"{base.__name__}.{name}", function, own
-                    )
+                    own = WATCHED._replace(loading=loading if name in loading else None)
+                    walker.add(self._unique(key + name), path + name, function, own)
             if id(base) not in self._followed and kinds.kind_of(base) != "atom":
                 self._followed.add(id(base))
-                values = {
-                    k: v for k, v in vars(base).items() if not kinds.defines(type(v), "__get__")
-                }
-                caches = (
-                    caches_among(walker.ownership, values, code.loading_code(cls, loading)[1])
-                    if loading
-                    else ()
-                )
+                own_members = vars(base).items()
+                values = {k: v for k, v in own_members if not kinds.defines(type(v), "__get__")}
+                left_out = caches_among(walker.ownership, values, writes) | _CLASS_MACHINERY
                 for name, value in values.items():
-                    if not name.startswith("__") and name not in (*_CLASS_MACHINERY, *caches):
-                        walker.add(f"{scope}.{name}", f"{base.__name__}.{name}", value, WATCHED)
+                    if not name.startswith("__") and name not in left_out:
+                        walker.add(key + name, path + name, value, WATCHED)
 
     def _may_be_given(self, value: object) -> bool:
         cls = type(value)
@@ -308,11 +288,8 @@ def _users_step(engine: Engine) -> Any:
     return engine.loop.step if engine.loop.inner_step is None else engine.loop.inner_step
 
 
-def _variables_of(function: FunctionType) -> Iterator[Any]:
-    yield from map(function.__globals__.get, code.globals_in(function.__code__))
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It has no value yet.
-            yield cell.cell_contents
+def _handlers_of(engine: Engine) -> list[Any]:
+    return [entry.handler for entry in engine.dispatcher.entries()]
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
@@ -323,16 +300,11 @@ def _globals_of(function: Any) -> dict[str, Any]:
 
 def _variable_names(engine: Engine) -> dict[int, str]:
     """What the script calls its objects, for those that no code names."""
-    functions = (_users_step(engine), *(entry.handler for entry in engine.dispatcher.entries()))
-    scopes = {id(scope): scope for scope in map(_globals_of, functions)}.values()
-    variables = (
-        item
-        for scope in scopes
-        if scope.get("__name__", "").partition(".")[0] != "stoker"
-        for item in list(scope.items())
-    )
+    functions = (_users_step(engine), *_handlers_of(engine))
     return {
         id(value): name
-        for name, value in variables
+        for scope in {id(scope): scope for scope in map(_globals_of, functions)}.values()
+        if scope.get("__name__", "").partition(".")[0] != "stoker"
+        for name, value in list(scope.items())
         if name[0] != "_" and kinds.kind_of(type(value)) not in ("atom", "code")
     }

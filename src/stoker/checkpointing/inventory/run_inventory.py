@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from stoker.checkpointing.inventory import findings, records
+from stoker.checkpointing.inventory import findings
 from stoker.checkpointing.inventory.baseline import Baseline, on_cpu
-from stoker.checkpointing.inventory.digests import shown
-from stoker.checkpointing.inventory.entry import Entry, path_matcher
+from stoker.checkpointing.inventory.digests import shown, stamp_of
+from stoker.checkpointing.inventory.entry import Entry, Origins, path_matcher
 from stoker.checkpointing.inventory.findings import Finding
 from stoker.checkpointing.inventory.records import Records
 from stoker.checkpointing.inventory.roots import STATE, RunWalk, ownership_of, walk_data
@@ -19,7 +19,7 @@ from stoker.checkpointing.inventory.walker import DEEPEST, MOST_ENTRIES, Walker
 from stoker.engine import Engine
 from stoker.messages import describe, warn
 
-_PYTHON = list(sys.version_info[:2])
+_PYTHON, _NO_DATA = list(sys.version_info[:2]), object()
 _TRAINED: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 """By id, the models that a run here has had. What it changed on them is not the script's."""
 
@@ -39,56 +39,51 @@ class RunInventory:
     ) -> None:
         self._named, self._unwalked_events = named, list(unwalked_events)
         self._is_ignored = path_matcher(ignore)
-        self._first: Baseline | None = None
-        self._of_data: Baseline | None = None
-        self._started: tuple[Baseline, Baseline] | None = None
-        self._left: tuple[Baseline, ...] | None = None  # As the last call left them.
+        self.run: Baseline
+        self.data: Baseline
+        """As their first walks found them."""
+        self._origins: Origins | None = None  # Those of `run`, once there is one.
+        self._walked_data: object = _NO_DATA
+        self._started: tuple[Baseline, ...] = ()
+        self._left: tuple[Baseline, ...] = ()  # As the last call left them.
         self._warned: set[str] = set()
         # As when a notebook's cell runs again.
         self._are_used = any(id(holder) in _TRAINED for holder in named.values())
 
-    @property
-    def run(self) -> Baseline:
-        assert self._first is not None
-        return self._first
-
-    @property
-    def data(self) -> Baseline:
-        assert self._of_data is not None
-        return self._of_data
-
     def walk_data(
         self, engine: Engine, earlier: Walker | None = None, checks: bool = False
     ) -> Walker:
-        """With an `earlier` walk it is quick, as `Walker` describes. A save never is."""
-        data, known = engine.state.dataloader, self._of_data
-        if known is not None and data is not self._data:
-            known = earlier = None
-            self._left = self._left and self._left[:1]
-        entries, origins = earlier.entries if earlier else None, known.origins if known else None
-        walker = Walker(ownership_of(engine), origins, self._is_ignored, entries, checks)
+        """With an `earlier` walk it is quick, which a save never is.
+
+        Long containers and tensors are then taken to be unchanged. With `checks`, only the lists
+        whose stamp shows that.
+        """
+        data: object = engine.state.dataloader
+        is_new = data is not self._walked_data
+        origins = None if is_new else self.data.origins
+        walker = Walker(ownership_of(engine), origins, self._is_ignored)
+        if earlier is not None and not is_new:
+            walker.unchanged = {k: e for k, e in earlier.entries.items() if _repeats(e, checks)}
         walk_data(walker, data, self._named)
-        if known is None:
-            self._of_data = Baseline(walker)
-            self._data: object = data
+        if is_new:
+            self.data, self._walked_data, self._left = Baseline(walker), data, self._left[:1]
         return walker
 
     def walk(self, engine: Engine, saved_elsewhere: Iterable[object]) -> Walks:
         """`saved_elsewhere` are the objects whose `state_dict` the checkpoint has."""
         data = self.walk_data(engine)
-        walker = Walker(
-            data.ownership, self._first.origins if self._first else None, self._is_ignored
-        )
+        walker = Walker(data.ownership, self._origins, self._is_ignored)
         walker.saved_elsewhere = set(map(id, saved_elsewhere))
         RunWalk(walker, engine, self._unwalked_events).run(self._named, data)
-        self._first = self._first or Baseline(walker)
+        if self._origins is None:
+            self.run = Baseline(walker)
+            self._origins = self.run.origins
         if (cut_at := walker.cut_at or data.cut_at) and "" not in self._warned:
             self._warned.add("")
             warn(
                 f"Checkpoint looks at no more than {MOST_ENTRIES:,} values, {DEEPEST} deep, and "
-                f"reached that at {cut_at}. "
-                "It will not notice changes beyond. Leave out what is large and does "
-                "not change: Checkpoint(..., ignore=[...])."
+                f"reached that at {cut_at}. It will not notice changes beyond. Leave out what is "
+                "large and does not change: Checkpoint(..., ignore=[...])."
             )
         return Walks(walker, data)
 
@@ -96,7 +91,7 @@ class RunInventory:
         """What has a `state_dict` or a gradient, and is saved without having a name. By key."""
         entries, named = walks.run.entries, set(map(id, self._named.values()))
         return {
-            records.record_key(entry, self.run.origins): entry
+            self.run.origins.record_key(entry): entry
             for entry in entries.values()
             if entry.has_state and entry.rules.is_saved and entry.kind != "generator"
             if id(entry.value) not in named and id(entry.value) not in walks.run.saved_elsewhere
@@ -137,7 +132,7 @@ class RunInventory:
     def warn_of_unsaved_states(self, walks: Walks, is_excused: Callable[[Any], bool]) -> None:
         """Once for each, unless the object `is_excused`."""
         found: dict[str, Finding] = {}
-        for started, walker in zip(self._started or (), walks, strict=False):
+        for started, walker in zip(self._started, walks, strict=False):
             for entry in findings.unsaved_states(started, walker):
                 if entry.key not in self._warned and not is_excused(entry.value):
                     fix = findings.fix_for(entry, walker, started)
@@ -170,16 +165,20 @@ class RunInventory:
 
     def note_end(self, walks: Walks | None) -> None:
         """What changes from now until the next call of `run` is the user's edit."""
-        self._left = walks and (
-            Baseline(walks.run, self.run.origins),
-            Baseline(walks.data, self.data.origins),
-        )
+        pairs = zip((self.run, self.data), walks or (), strict=False)
+        self._left = tuple(Baseline(walker, first.origins) for first, walker in pairs)
 
     def edited_paths(self, walks: Walks) -> set[str]:
-        pairs = zip(self._left or (), walks, strict=False)
+        pairs = zip(self._left, walks, strict=False)
         return {entry.path for left, walker in pairs for entry in left.changed(walker)}
 
     def edits(self, walks: Walks) -> list[Records]:
         """Those to the run and those to the data, since `note_end`."""
-        pairs = zip(self._left or (), walks, strict=False)
+        pairs = zip(self._left, walks, strict=False)
         return [*(on_cpu(left.save(walker, is_edit=True)) for left, walker in pairs), {}, {}][:2]
+
+
+def _repeats(entry: Entry, checks: bool) -> bool:
+    if checks:
+        return entry.stamp is not None and entry.stamp == stamp_of(entry.value, entry.inner)
+    return entry.kind in ("bulk", "tensor", "opaque")

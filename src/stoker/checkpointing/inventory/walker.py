@@ -3,7 +3,7 @@
 import io
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -36,19 +36,10 @@ class Walker:
     """
 
     def __init__(
-        self,
-        ownership: code.Ownership,
-        origins: Origins | None,
-        is_ignored: Callable[[str], object],
-        earlier: Mapping[str, Entry] | None = None,
-        checks_earlier: bool = False,
+        self, ownership: code.Ownership, origins: Origins | None, is_ignored: Callable[[str], Any]
     ) -> None:
-        """With the `earlier` entries, long containers and tensors are taken to be unchanged.
-
-        With `checks_earlier`, only the lists whose stamp shows that.
-        """
         self.ownership, self._origins, self.is_ignored = ownership, origins, is_ignored
-        self._earlier, self._checks_earlier = earlier or {}, checks_earlier
+        self.unchanged: dict[str, Entry] = {}  # Of an earlier walk. They are not read again.
         self.entries: dict[str, Entry] = {}
         self.seen: dict[int, str] = {}  # The key of each object that has an entry, by its id.
         self.code: deque[Entry] = deque()
@@ -77,11 +68,14 @@ class Walker:
             self._queue.append(entry)
         return entry
 
-    def add_member(
-        self, parent: Entry, step: str, value: object, rules: Rules | None = None
-    ) -> Entry:
-        rules = parent.rules if rules is None else rules
-        return self.add(parent.key + step, parent.path + step, value, rules, parent.key)
+    def add_member(self, of: Entry, step: str, value: object, rules: Rules | None = None) -> Entry:
+        return self.add(of.key + step, of.path + step, value, rules or of.rules, of.key)
+
+    def skip(self, parent: Entry, name: str, value: object) -> Entry:
+        if not kinds.is_immutable(value):
+            self.seen.setdefault(id(value), "")
+        entry = Entry(f"{parent.key}.{name}", name, value, parent.rules, parent.key)
+        return self.entries.setdefault(entry.key, entry)
 
     def run(self) -> None:
         # Long containers come last, so that what they share with short ones has its own entry.
@@ -93,7 +87,7 @@ class Walker:
             except Exception:  # What cannot be read is passed over.
                 entry.kind, entry.digest = "skipped", ""
 
-    def mark_of(self, entry: Entry) -> str:
+    def _mark_of(self, entry: Entry) -> str:
         """Tells an object that the run has put here from one of the script's."""
         return entry.key if self._origins is None else self._origins.key_of(entry.value) or "new"
 
@@ -109,8 +103,7 @@ class Walker:
             if target and kind == "code":  # It is the same whichever name the walk meets first.
                 entry.kind, entry.digest = kind, code.code_digest(value, self.ownership)
             elif target:
-                entry.kind, entry.target = "alias", target
-                entry.digest = _alias_digest(target)
+                _make_alias(entry, target)
             return
         entry.kind = kind
         if kind == "atom":
@@ -149,12 +142,13 @@ class Walker:
         entry.has_state = is_trained and rules.is_saved and rules.loading is None
 
     def _visit_items(self, entry: Entry) -> None:
-        container, keys = entry.value, kinds.keys_of(entry.value)
+        container, items = entry.value, kinds.items_of(entry.value)
         is_dict = is_a(container, dict)
-        steps = [self._step_for(key, number) for number, key in enumerate(keys)]
         if fields := getattr(type(container), "_fields", None):
             steps = [f".{name}" for name in fields]
-        for step, item in zip(steps, list(kinds.values_in(container)), strict=True):
+        else:
+            steps = [self._step_for(key, number) for number, (key, _) in enumerate(items)]
+        for step, (_, item) in zip(steps, items, strict=True):
             entry.members[step] = self.add_member(entry, step, item)
         entry.digest = digests.container_name(container)
         if is_dict:
@@ -208,16 +202,8 @@ class Walker:
         return {i: (origins.key_of(items[i]) if origins else None) or self.seen[i] for i in known}
 
     def _repeat(self, entry: Entry) -> bool:
-        earlier = self._earlier.get(entry.key)
-        if (
-            earlier is None
-            or earlier.value is not entry.value
-            or earlier.kind not in ("bulk", "tensor", "opaque")
-        ):
-            return False
-        if self._checks_earlier and (
-            earlier.stamp is None or earlier.stamp != digests.stamp_of(entry.value, earlier.inner)
-        ):
+        earlier = self.unchanged.get(entry.key)
+        if earlier is None or earlier.value is not entry.value:
             return False
         entry.kind, entry.digest, entry.identity = earlier.kind, earlier.digest, earlier.identity
         entry.inner, entry.stamp = earlier.inner, earlier.stamp
@@ -252,7 +238,10 @@ class Walker:
         if issubclass(cls, Module):
             self._visit_module(entry, is_users)
         elif issubclass(cls, State):
-            self._add_attributes(entry, self._state_attributes(entry), is_users=True)
+            # The run's own metrics are saved with its loop. An evaluator's may be read later.
+            theirs = _OF_ENGINE if entry.key == "|engine.state" else _OF_ENGINE - {"metrics"}
+            attributes = {k: v for k, v in vars(value).items() if k not in theirs}
+            self._add_attributes(entry, attributes, is_users=True)
         elif is_users or is_data or issubclass(cls, kinds.PLAIN_TYPES):
             attributes = members.own_attributes(self.ownership, value, is_users)
             if not is_users and kinds.defines(cls, "close"):  # A progress bar around the loader.
@@ -264,11 +253,6 @@ class Walker:
             self._search(entry, public)
         else:
             self._visit_library_object(entry)
-
-    def _state_attributes(self, entry: Entry) -> dict[str, Any]:
-        """The run's own metrics are saved with its loop. An evaluator's may be read later."""
-        kept = () if entry.parent is None and entry.key == "|engine.state" else ("metrics",)
-        return {k: v for k, v in vars(entry.value).items() if k not in _OF_ENGINE or k in kept}
 
     def _add_attributes(self, entry: Entry, attributes: dict[str, Any], is_users: bool) -> None:
         rules, caches = entry.rules, set[str]()
@@ -289,19 +273,12 @@ class Walker:
                 own = private if name[0] == "_" else rules
                 entry.members[name] = self.add_member(entry, f".{name}", value, own)
 
-    def skip(self, parent: Entry, name: str, value: object) -> Entry:
-        if kinds.kind_of(type(value)) not in ("atom", "tuple"):
-            self.seen.setdefault(id(value), "")
-        entry = Entry(f"{parent.key}.{name}", name, value, parent.rules, parent.key)
-        return self.entries.setdefault(entry.key, entry)
-
     def _visit_module(self, entry: Entry, is_users: bool) -> None:
         module, outer = entry.value, entry.rules
         is_data = outer.loading is not None
         entry.has_state = not outer.in_module
-        rules = entry.rules = outer._replace(
-            in_module=True, in_state_dict=False, is_saved_unchanged=False
-        )
+        rules = outer._replace(in_module=True, in_state_dict=False, is_saved_unchanged=False)
+        entry.rules = rules
         while (inner := internals.wrapped_module(module)) is not None:
             if (target := self.seen.setdefault(id(inner), entry.key)) != entry.key:
                 entry.kind, entry.target, entry.has_state = "alias", target, False
@@ -315,7 +292,8 @@ class Walker:
         for name, weight in parts.weights.items():
             self._add_weight(entry, name, weight, is_saved=rules.is_saved and not is_data)
         for name, layer in parts.layers.items():
-            self.add_member(entry, f".{name}" if name.isidentifier() else _index(name), layer)
+            index = f"[{name}]" if name.isdigit() else f"[{name!r}]"
+            self.add_member(entry, f".{name}" if name.isidentifier() else index, layer)
         # A saved module's attributes may hold further modules, which its state_dict leaves out.
         # A model's library may also complete its config as it goes, which is no loss.
         entry.rules = rules._replace(in_module=False, is_private=True)
@@ -340,9 +318,9 @@ class Walker:
         is_parameter = is_a(weight, torch.nn.Parameter)
         if (target := self.seen.setdefault(id(weight), key)) != key:
             if is_parameter and target:
-                entry.kind, entry.target, entry.digest = "alias", target, _alias_digest(target)
+                _make_alias(entry, target)
             return
-        entry.kind, entry.digest = "opaque", f"weights#{self.mark_of(entry) * is_parameter}"
+        entry.kind, entry.digest = "opaque", f"weights#{self._mark_of(entry) * is_parameter}"
         if self.is_ignored(path):
             entry.kind = "skipped"
         elif not is_saved and not torch.nn.parameter.is_lazy(weight):
@@ -357,16 +335,12 @@ class Walker:
     def _visit_library_object(self, entry: Entry) -> None:
         value, cls = entry.value, type(entry.value)
         entry.kind = "opaque"
-        entry.digest += f"#{self.mark_of(entry)}"
+        entry.digest += f"#{self._mark_of(entry)}"
         is_on_data = entry.rules.loading is not None
         entry.has_state &= not (is_on_data and entry.rules.is_private)
         is_output = issubclass(cls, io.IOBase) and (value.closed or value.writable())
-        if (
-            kinds.defines(cls, "__next__")
-            and not callable(value)
-            and not is_output
-            and not entry.has_state
-        ):
+        is_iterator = kinds.defines(cls, "__next__") and not callable(value) and not is_output
+        if is_iterator and not entry.has_state:
             entry.kind = "skipped" if is_on_data else "iterator"
             position = digests.position_of(value)
             entry.digest = f"a {cls.__name__}#{digests.state_checksum(position):x}"
@@ -390,9 +364,6 @@ class Walker:
                 self.add_member(entry, step, found, rules)
 
 
-def _alias_digest(target: str) -> str:
-    return f"{target.rpartition('|')[2]}#{target}"
-
-
-def _index(name: str) -> str:
-    return f"[{name}]" if name.isdigit() else f"[{name!r}]"
+def _make_alias(entry: Entry, target: str) -> None:
+    entry.kind, entry.target = "alias", target
+    entry.digest = f"{target.rpartition('|')[2]}#{target}"
