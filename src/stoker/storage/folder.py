@@ -164,7 +164,7 @@ class RunFolder:
         """Open a binary file that atomically takes this name when the `with` block ends.
 
         No reader sees a part of it, even if the process is killed. If the block raises, the old
-        file stays. Another run's file of that name is set aside first. On other ranks than 0,
+        file stays. Another run's file of that name is set aside first. On any rank but 0,
         what the block writes is discarded.
 
         Args:

@@ -171,7 +171,7 @@ def write_record(folder: RunFolder, record: RunRecord) -> None:
         text = json.dumps(content, indent=1) + "\n"
         disk.replace(path, lambda file: file.write(text.encode()), sync=False)
     except OSError as error:
-        say(f"Could not write {path}: {error.strerror or error}.")
+        say(f"Could not write {path}: {error.strerror or error}. The run goes on without it.")
 
 
 @contextmanager
