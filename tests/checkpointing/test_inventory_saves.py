@@ -488,3 +488,22 @@ def test_an_evaluations_bucket_sampler_keeps_its_place(tmp_path):
         s.scale = lambda: getattr(state, "last", 1)
 
     assert_exact(tmp_path, setup, stops=(4,), epochs=4)
+
+
+def test_a_long_list_of_objects_opens_as_plain_data(tmp_path):
+    def setup(s):
+        s.named["rows"] = [SimpleNamespace(pair=(n, 2**3000), seen=[n]) for n in range(100)]
+
+    script(tmp_path, setup, epochs=1)
+    expected = [{"pair": (n, 2**3000), "seen": [n]} for n in range(100)]
+    assert load_checkpoint(tmp_path)["rows"] == expected
+
+
+def test_an_allowed_change_replaces_only_the_setting_that_the_script_changed(tmp_path):
+    def setup(s, limits):
+        counter = s.named["counter"] = SimpleNamespace(limits=limits, steps=0)
+        s.on(EACH)(lambda: setattr(counter, "steps", counter.steps + 1))
+
+    script(tmp_path, lambda s: setup(s, (0, 1)), stop=6)
+    counter = script(tmp_path, lambda s: setup(s, (0, 5)), allow_changes=True).named["counter"]
+    assert vars(counter) == {"limits": (0, 5), "steps": 12}

@@ -125,3 +125,8 @@ def test_a_command_that_cannot_run_or_has_no_engine_is_explained(capsys):
     assert "stoker verify -- python train.py" in capsys.readouterr().err
     assert main(["verify", "--", sys.executable, "-c", "pass"]) == 1
     assert "without running an engine" in capsys.readouterr().out
+
+
+def test_a_script_that_draws_unseeded_numbers_in_its_step_is_not_deterministic(verify):
+    status, said = verify("loss.backward()", "(loss * (1 + time.time() % 1)).backward()")
+    assert (status, "not deterministic" in said, "Seed every generator" in said) == (1, True, True)

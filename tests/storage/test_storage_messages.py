@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 
 import fsspec
@@ -11,6 +12,7 @@ from parts import echo, idle
 from stoker import Extension, load_checkpoint
 from stoker.extensions import Checkpoint
 from stoker.storage import manifest, scratch
+from stoker.storage.blocks import Block, file_of
 from stoker.storage.checkpoints import Checkpoints, stored_as
 from stoker.storage.choosing import check_all, newest_whole
 from stoker.storage.mirror import Mirror
@@ -62,12 +64,37 @@ def test_a_slip_with_the_folder_is_refused_with_its_fix(use, error, message, tmp
         use(tmp_path)
 
 
-def test_a_manifest_cannot_lead_out_of_its_folder(tmp_path):
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda old: b"{", "manifest.json cannot be read"),
+        (lambda old: json.dumps(old).encode(), "manifest.json does not match its checksum"),
+        (lambda old: manifest.encode(old | {"format": 9}), "has checkpoint format 9.* Upgrade"),
+        (lambda old: manifest.encode(old | {"files": {"../a": {}}}), "a file outside its folder"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused_with_the_reason(edit, message, tmp_path):
     path = saved(tmp_path) / manifest.MANIFEST
-    content = manifest.parse(path.read_bytes(), "")
-    path.write_bytes(manifest.encode(content | {"files": {"../other.pt": {}}}))
-    with pytest.raises(RuntimeError, match="lists a file outside its folder"):
+    path.write_bytes(edit(manifest.parse(path.read_bytes(), "")))
+    with pytest.raises(RuntimeError, match=message):
         load_checkpoint(tmp_path)
+
+
+def test_a_file_that_reads_back_wrong_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_RETRY_SECONDS", "0")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: os.pwrite(descriptor, b"?", 0))
+    with pytest.raises(OSError, match="checksum, straight after it was written"):
+        file_of("objects", [Block.of(lambda: b"weights")], ".bin").write(tmp_path, sync=True)
+
+
+def test_a_file_that_is_disowned_is_set_aside_and_leaves_the_saved_state(tmp_path):
+    files = idle(out=tmp_path).files
+    for name in ("a", "b"):
+        files.write_with(name, lambda file: file.write(b"old"))
+    files.disown("a")
+    assert files.state_dict()["ours"].tolist() == ["b"]
+    files.write_with("a", lambda file: file.write(b"new"))
+    assert (tmp_path / "earlier/1/a").read_bytes() == b"old"
 
 
 def test_a_reader_that_a_live_run_outpaces_gives_up_and_names_keep(tmp_path):
