@@ -133,3 +133,12 @@ def test_files_that_cannot_be_sent_at_the_exit_stay_and_are_named(tmp_path, monk
     said = capsys.readouterr().err
     assert "Not all files of the run were sent" in said and f"They are in {mirror.root}" in said
     assert (mirror.root / "final.pt").exists()
+
+
+def test_a_save_that_is_abandoned_writes_no_further_file(tmp_path):
+    store = Checkpoints(tmp_path)
+    store.begin(name := "000001-iteration-1")
+    store.abandoned.set()
+    with pytest.raises(InterruptedError, match="abandoned"):
+        store.add(name, [file_of("objects", [Block.of(lambda: b"weights")], ".bin")], [])
+    assert os.listdir(tmp_path / name) == [".stoker"]
