@@ -445,7 +445,13 @@ def test_the_walk_has_a_bound_and_says_when_it_is_reached(tmp_path, monkeypatch)
     assert "engine.state.grid[" in message
 
 
-@pytest.mark.parametrize("kind", ["script", "trace", "parametrized"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "parametrized",
+        *(pytest.param(it, marks=pytest.mark.torchscript) for it in ("script", "trace")),
+    ],
+)
 def test_modules_that_torch_has_rebuilt_resume(tmp_path, kind):
     def setup(s):
         s.model[1].p = 0.2

@@ -255,12 +255,14 @@ def test_a_compiled_model_takes_keywords_and_is_not_compiled_again_for_each_batc
     ours, _ = twins(kind, batch_first=True)
     graphs, counts = [], []
     compiled = torch.compile(step, backend=backend)
-    for lengths in ([4, 6], [9, 2, 7], [3, 8, 2, 14], [2, 20], [5, 5, 5]):
+    # Dynamo compiles for static and for dynamic shapes, and for outputs that are views or not.
+    first = [4, 6], [9, 2, 7], [3, 8, 2, 14], [2, 20], [5, 5, 5]
+    for lengths in (*first, [7, 3, 11, 2, 6], [13, 4], [8] * 6, [3, 17, 9], [5, 5]):
         x, lengths = padded_for(ours, lengths).requires_grad_(), torch.tensor(lengths)
         outputs = [function(x, lengths) for function in (compiled, step)]
         assert_same(*([each, *torch.autograd.grad(each.sum(), x)] for each in outputs))
         counts.append(len(graphs))
-    assert 0 < counts[1] == counts[-1]
+    assert 0 < counts[len(first) - 1] == counts[-1]
     alone = torch.compile(ours, backend="aot_eager")
     torch.testing.assert_close(alone(input=x, lengths=lengths), ours(x, lengths=lengths))
     with pytest.raises(ValueError, match=r"lengths\[0\] is 6"):

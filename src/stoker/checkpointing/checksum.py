@@ -47,7 +47,7 @@ def full_checksum(state: Any) -> int:
         digest.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
     else:  # Sparse or quantized, say.
         torch.save(state, file := io.BytesIO())
-        digest.update(file.getbuffer())
+        digest.update(file.getvalue())
     return digest.intdigest()
 
 

@@ -292,11 +292,9 @@ class CheckpointManager(RunHook):
 
 def _fire(engine: Engine, event: CheckpointEvents, *value: object) -> None:
     """Its handlers leave no trace in the RNG state or the log, which a kill would then change."""
-    handlers, last = engine.dispatcher.handlers_of(event), engine.last_event_name
-    if handlers.entries:
+    if engine.dispatcher.handlers_of(event).entries:
         with fork_rng(), reporting_to(None):
-            engine.dispatcher.fire(engine, handlers, *value)
-        engine.last_event_name = last
+            engine.dispatcher.fire_aside(engine, event, *value)
 
 
 def _record_finished_run(engine: Engine, source: Source) -> None:

@@ -1,6 +1,7 @@
 """Optimizers and schedulers, which are restored whole, settings included."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -63,7 +64,9 @@ class OptimizerAdapter(Adapter):
 
         rates = [group.get("lr") for group in optimizer.param_groups]
         own_groups = optimizer.param_groups
-        optimizer.load_state_dict(state)
+        # A newer torch warns of its cast to the parameters' dtype, which `_fit_moments` undoes.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+            optimizer.load_state_dict(state)
         if optimizer.param_groups is not own_groups:  # The script may have a name for one.
             for own, new in zip(own_groups, optimizer.param_groups, strict=True):
                 options = dict(new)

@@ -9,7 +9,7 @@ from stoker.checkpointing import tensors
 from stoker.checkpointing.objects import SavedObjects
 from stoker.checkpointing.ranks import run_on_rank_0
 from stoker.distributed.coordinator import Coordinator
-from stoker.distributed.fsdp import is_sharded
+from stoker.distributed.fsdp import to_local
 from stoker.engine import Engine
 from stoker.messages import warn
 from stoker.storage import blocks, disk, patches
@@ -60,7 +60,7 @@ class _Repairer:
     def _tensors(self) -> dict[str, Block]:
         buffers = (each for module in self._objects.modules() for each in module.buffers())
         own: list[Any] = [*self._objects.parameters().values(), *buffers]
-        local = [each.detach().to_local() if is_sharded(each) else each for each in own]
+        local = list(map(to_local, own))
         return {block.checksum: block for each in local for block in tensors.take_out(each)[1]}
 
     def _rows(self, found: Found) -> dict[str, Block]:

@@ -77,7 +77,7 @@ def put_back(state: Any, find: Callable[[str], Place], is_mapped: bool) -> Any:
 
 def to_bytes(state: Any) -> memoryview:
     torch.save(state, file := io.BytesIO())
-    return file.getbuffer()
+    return memoryview(file.getvalue())
 
 
 def save(state: Any, file: BinaryIO) -> None:

@@ -16,7 +16,7 @@ from stoker.checkpointing.inventory.digests import state_checksum
 from stoker.checkpointing.manager import CheckpointManager, Options
 from stoker.checkpointing.objects import adapter_for
 from stoker.checkpointing.serialization import map_tensors
-from stoker.distributed.fsdp import is_sharded
+from stoker.distributed.fsdp import to_local
 from stoker.engine import Engine
 from stoker.events import Events
 from stoker.verification import KILLED, Plan
@@ -110,7 +110,7 @@ class VerifyingManager(CheckpointManager):
         found: dict[str, int] = {}
         for name, holder in self.script.objects.named(engine).items():
             state = adapter_for(holder, repr(name)).state()
-            state = map_tensors(state, lambda t: t.to_local() if is_sharded(t) else t)  # type: ignore[attr-defined]
+            state = map_tensors(state, to_local)
             parts = state.items() if isinstance(state, dict) else [("", state)]
             found |= {f"{name}.{key}".rstrip("."): full_checksum(part) for key, part in parts}
         return found

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stoker.arguments import whole_number
+from stoker.arguments import check_flags, whole_number
 from stoker.checkpointing.discovery import checked_objects
 from stoker.checkpointing.manager import CheckpointEvents, CheckpointManager, Options
 from stoker.checkpointing.verifying import VerifyingManager
@@ -125,8 +125,7 @@ class Checkpoint(Extension):
         allow_changes: bool | Iterable[str] = False,
         ignore: Iterable[str] = (),
     ) -> None:
-        if not isinstance(background, bool):
-            raise TypeError(f"background= is {describe(background)}, not True or False.")
+        check_flags(background=background)
         self.trigger = required_trigger(trigger)
         self._keep_every = None if keep_every is None else checked_trigger("keep_every", keep_every)
         if not isinstance(allowed := allow_changes, bool):

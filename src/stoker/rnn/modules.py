@@ -17,6 +17,7 @@ from stoker.rnn.tracing import fx_tracer, is_recording
 class _Recurrent(nn.RNNBase):
     """The `forward` of all three layers. Each lists it before torch's class among its bases."""
 
+    @internals.disable_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracer := fx_tracer(args, kwargs):  # Be a leaf of `torch.fx`, as torch's layers are.
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
