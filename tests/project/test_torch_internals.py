@@ -119,5 +119,5 @@ def test_no_other_file_reaches_a_private_name_by_a_string():
         "data/padding.py",
         "rnn/internals.py",
         "supervised/batches.py",
-        "supervised/outputs.py",
+        "supervised/inference.py",
     }
