@@ -12,7 +12,7 @@ from stoker.data import DataLoader
 from stoker.engine import Engine, Extension
 from stoker.messages import warn
 from stoker.rng import Generator, set_generator_state
-from stoker.storage import manifest
+from stoker.storage import disk, manifest
 from stoker.storage.choosing import Found
 
 
@@ -86,7 +86,7 @@ def files_of_parent(engine: Engine, parent: Found, names: Mapping[str, str]) -> 
     owned = {engine.files.path(name) for e in engine.extensions for name in e.owned_files}
     for old in (old for old, new in names.items() if engine.files.path(new) in owned):
         is_last = [stored.name for stored in parent.store.stored()[:1]] == [parent.name]
-        if is_last and parent.manifest["status"] != "running" and (run / old).is_file():
+        if is_last and parent.manifest["status"] != "running" and disk.is_file(run / old):
             entries[old] = manifest.entry_for(run / old) | {"path": str((run / old).absolute())}
         else:
             warn(

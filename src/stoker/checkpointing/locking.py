@@ -27,7 +27,9 @@ def locked(engine: Engine) -> Iterator[OSError | None]:
 
     def passes(error: Exception) -> bool:
         is_answer = getattr(error, "errno", None) in (*_NO_LOCKS, *_READ_ONLY)
-        return may_pass(error) and not is_answer and not isinstance(error, Timeout)
+        # filelock makes the folder again, and from Python 3.14 `mkdir` reports a failed `stat` so.
+        is_fault = may_pass(error) or isinstance(error, FileExistsError)
+        return is_fault and not is_answer and not isinstance(error, Timeout)
 
     def take() -> OSError | None:
         disk.make_folder(path.parent)

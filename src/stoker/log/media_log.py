@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from stoker.log.formatting import POSITION_KEYS
 from stoker.log.rows import Row, encode
+from stoker.storage import disk
 
 DATA_INDEX = ".index.jsonl"
 """The media log of `DataFiles`, whose entries name files and have no payload."""
@@ -53,7 +54,7 @@ class MediaLog:
             file.write(encode(metadata) + b"\n" + payload)
 
     def entries(self) -> Iterator[Entry]:
-        if not self.path.is_file():
+        if not disk.is_file(self.path):
             return
         with open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size

@@ -12,6 +12,7 @@ from stoker.arguments import file_name
 from stoker.log.formatting import shown_keys, utf8
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.file_sink import FileSink
+from stoker.storage import disk
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
@@ -41,7 +42,7 @@ class CSV(FileSink):
             self._columns: dict[str, None] = {}
         width, keys = len(self._columns), dict.fromkeys(chain.from_iterable(self._rows[first:]))
         self._columns |= dict.fromkeys(shown_keys(keys, self._keys))
-        if first and len(self._columns) == width and self._path.exists():
+        if first and len(self._columns) == width and disk.is_file(self._path):
             with open(self._path, "ab") as file:
                 file.write(self._lines(first))
         else:

@@ -22,6 +22,7 @@ from stoker.plotting.columns import is_wanted
 from stoker.reporting.keys import KeysLike
 from stoker.sinks.file_names import FileStems
 from stoker.sinks.file_sink import FileSink
+from stoker.storage import disk
 
 _SUFFIXES = {"number": ".txt", "Vector": ".npy", "Image": ".png", "Text": ".txt"}
 
@@ -104,11 +105,11 @@ class DataFiles(FileSink):
             with suppress(FileNotFoundError, EOFError, ValueError):  # Deleted, or torn.
                 lines = np.load(path)
             self._save(path, _resized(lines, entry["count"], entry["length"]))
-        elif (copy := self._path_of(entry["copy"])).exists():
+        elif disk.is_file(copy := self._path_of(entry["copy"])):
             self._replace(path, copy.read_bytes())
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(self._path)
         lines: dict[str, list[str]] = defaultdict(list)
         tables = self._tables
         for number, row in enumerate(self._rows[first:], first):
@@ -147,7 +148,7 @@ class DataFiles(FileSink):
             copy = f"{copy.removesuffix(suffix)}_{number}{suffix}"
         self._copies.add(copy)
         self._index.add(number, row, key=key, kind=kind, file=name, copy=copy)
-        self._path_of(copy).parent.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(self._path_of(copy).parent)
         # Not through `_replace`, which would add each name to every checkpoint.
         self._path_of(copy).write_bytes(content)
         self._replace(self._path_of(name), content)
@@ -155,7 +156,7 @@ class DataFiles(FileSink):
     def _add_vector(self, path: Path, vector: NDArray[Any]) -> None:
         """In place, unless it is the longest so far."""
         lines = np.empty((0, 0))
-        if path.exists():
+        if disk.is_file(path):
             with open(path, "r+b") as file:
                 npy.read_magic(file)
                 (count, width), _, _ = npy.read_array_header_1_0(file)
@@ -179,7 +180,7 @@ class DataFiles(FileSink):
 
     def _is_taken(self, name: str, content: bytes) -> bool:
         """The same file is one that a killed run had taken back, but not yet from its bucket."""
-        return (path := self._path_of(name)).exists() and path.read_bytes() != content
+        return disk.is_file(path := self._path_of(name)) and path.read_bytes() != content
 
     def _file_of(self, kind: str, key: str) -> str:
         if (kind, key) not in self._files:

@@ -8,6 +8,7 @@ from stoker.log.rows import Row
 from stoker.log.sink import Run, Sink, split_media
 from stoker.plotting.columns import Columns
 from stoker.reporting.keys import Keys, KeysLike
+from stoker.storage import disk
 from stoker.storage.budget import TimeBudget
 from stoker.storage.retries import retry
 
@@ -114,7 +115,7 @@ class FileSink(Sink):
             self._set_aside()
             self._owns_files = True
         if written is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            disk.make_folder(self._path.parent)
             written = self._truncate(len(self._rows) - bool(media))
         if written < len(self._rows):
             self._append(written, media)

@@ -90,7 +90,7 @@ class TensorBoard(FileSink):
         return path
 
     def _append(self, first: int, media: dict[str, Any]) -> None:
-        if self._event_file is None or not self._event_file.exists():
+        if self._event_file is None or not disk.is_file(self._event_file):
             self._event_file = self._begin_file(first)
         origin, events, tags = time.time() - seconds_of(self._rows[-1]), [], self._tags
         for number, row in enumerate(self._rows[first:], first):

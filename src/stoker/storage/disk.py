@@ -1,4 +1,7 @@
-"""Calls to the file system that outlast a passing fault, and never take one for a missing file."""
+"""Calls to the file system that outlast a passing fault, and never take one for a missing file.
+
+`Path.exists` and its like do, from Python 3.14.
+"""
 
 import errno
 import os
