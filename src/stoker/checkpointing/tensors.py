@@ -93,8 +93,15 @@ def save(state: Any, file: BinaryIO) -> None:
 def load(source: Path | io.BytesIO, path: Path, is_mapped: bool = False) -> Any:
     """`torch.load`, which runs no code."""
     location = mapped.mark if is_mapped else "cpu"
+
+    def attempt() -> Any:
+        try:
+            return torch.load(source, location, weights_only=True, mmap=is_mapped)
+        except SystemError as error:  # torch's reader may go on after a read that has failed.
+            raise (error.__cause__ or error) from None
+
     try:
-        return retry(lambda: torch.load(source, location, weights_only=True, mmap=is_mapped), path)
+        return retry(attempt, path)
     except pickle.UnpicklingError as error:
         raise RuntimeError(
             f"{path} holds something that cannot be loaded without running code. If the script "
