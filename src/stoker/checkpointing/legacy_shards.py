@@ -26,13 +26,16 @@ def load(folder: Path, tensors: dict[str, Tensor]) -> None:
 
     class Reader(checkpoint.FileSystemReader):
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            with open(folder / FOLDER / ".metadata", "rb") as file:
-                return _Unpickler(file).load()
+            return index
 
     # Users cannot act on these.
     warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage is deprecated")
     try:
+        with open(folder / FOLDER / ".metadata", "rb") as file:  # torch 2.11 would hide an error.
+            index = _Unpickler(file).load()
         checkpoint.load(tensors, storage_reader=Reader(folder / FOLDER), no_dist=True)
+    except pickle.UnpicklingError as error:
+        raise RuntimeError(f"{folder / FOLDER} cannot be loaded: {error}") from None
     except checkpoint.CheckpointException as error:  # It is no Exception.
         cause, _ = error.failures[0]  # Its own text is a whole traceback.
         raise RuntimeError(f"{folder / FOLDER} cannot be loaded: {cause}") from None
