@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.measure import cpu_seconds, ratio
 from benchmarks.sequences import KINDS, Case, contender, times_of
+from stoker.rnn.internals import HAS_FAST_BFLOAT16
 
 AXES = {
     "kind": KINDS,
@@ -45,6 +46,9 @@ def measure_cell(kind, precision, mode, units, lengths, steps, *, batch, rounds)
 def run(rounds, axes=AXES, batch=BATCH):
     print(f"\nSequences: Stoker's time for a batch of {batch}, and how many times torch's that is,")
     print("first with the packing functions and then with lengths=")
+    if "bfloat16" in axes["precision"] and not HAS_FAST_BFLOAT16:
+        print("  This CPU has no bfloat16 instructions, so those cells are left out.")
+        axes = axes | {"precision": [each for each in axes["precision"] if each != "bfloat16"]}
     gc.freeze()  # Or the collection before each round takes longer than most rounds.
     results = defaultdict(dict)
     for cell in itertools.product(*axes.values()):

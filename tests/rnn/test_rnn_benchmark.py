@@ -23,3 +23,13 @@ def test_the_summary_names_the_cells_above_a_limit(monkeypatch, capsys):
     assert printed.count("2 of 2 cells above 0") == 2
     assert printed.count("of 1 cells above 1.25") == 2
     assert printed.count("LSTM float32  inference  32 units, uniform up to  10") == 3
+
+
+def test_the_grid_leaves_out_bfloat16_on_a_cpu_without_it(monkeypatch, capsys):
+    """There torch's dense LSTM raises under autocast."""
+    monkeypatch.setattr(sequence_grid, "HAS_FAST_BFLOAT16", False)
+    axes = {name: values[:1] for name, values in sequence_grid.AXES.items()}
+    sequence_grid.run(1, axes | {"precision": ("float32", "bfloat16")}, batch=2)
+    printed = capsys.readouterr().out
+    assert "those cells are left out" in printed
+    assert "LSTM float32" in printed and "LSTM bfloat16" not in printed
