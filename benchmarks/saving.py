@@ -121,6 +121,17 @@ class Counted(torch.utils.data.Dataset):
         return torch.rand(())
 
 
+def loads_and_start(kind, workers, iterations, out):
+    """The batches that a run loads, and the seconds until its first step."""
+    dataset, times = Counted(), []
+    engine = Engine(lambda batch: times.append(time.perf_counter()), out=out)
+    # Or a resume would restore the count of the run before it.
+    engine.extend(Checkpoint({}, trigger=(10_000, "iteration"), ignore=["*.loads", "times"]))
+    began = time.perf_counter()
+    engine.run(kind(dataset, 4, True, num_workers=workers), max_iters=iterations)
+    return dataset.loads.sum().item() / 4, times[0] - began
+
+
 def late_resume(rounds):
     print("\nResuming at batch 10,000")
     for name, kind, workers in (
@@ -131,12 +142,8 @@ def late_resume(rounds):
     ):
         with tempfile.TemporaryDirectory() as out:
             for iterations in (10_000, 10_100):
-                dataset, firsts = Counted(), []
-                engine = Engine(lambda batch, at=firsts: at.append(time.perf_counter()), out=out)
-                engine.extend(Checkpoint({}))
-                began = time.perf_counter()
-                engine.run(kind(dataset, 4, True, num_workers=workers), max_iters=iterations)
-        again, seconds = dataset.loads.sum().item() / 4 - 100, firsts[0] - began
+                loads, seconds = loads_and_start(kind, workers, iterations, out)
+        again = loads - 100
         print(f"  {name:23}{workers} workers{again:8,.0f} batches loaded again, in {seconds:.2f} s")
 
 
