@@ -206,6 +206,26 @@ def test_a_module_that_the_run_puts_on_the_state_is_warned_about(tmp_path):
     assert "engine.state.rival was a Sequential, and is now missing" in resumed[0]
 
 
+def test_a_variable_that_has_become_the_named_model_is_said_to_be_that(tmp_path):
+    model = make_model()
+
+    def step(batch):
+        model[2].bias.data.add_(1)
+
+    def new_trainer():
+        trainer = Engine(step, out=tmp_path)
+        trainer.extend(Checkpoint({"model": model}))
+        return trainer
+
+    trainer = new_trainer()
+    trainer.run(range(2), max_epochs=1)
+    model = make_model()  # As when a notebook's cell is run again.
+    with pytest.warns(UserWarning, match="no checkpoint holds"):
+        trainer.run(range(2), max_epochs=2)
+    with pytest.warns(UserWarning, match="is now the same object as Checkpoint's model"):
+        new_trainer().run(range(2), max_epochs=3)
+
+
 def test_a_swapped_optimizer_is_named(tmp_path):
     def setup(s):
         optimizer, model = s.optimizer, s.model

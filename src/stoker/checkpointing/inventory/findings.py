@@ -191,8 +191,15 @@ def _line_of(entry: Entry, walker: Walker) -> list[Entry]:
     return line[::-1]
 
 
+def _described(digest: str) -> str:
+    """An alias's digest has the key of its target, whose name may well be the alias's own."""
+    text = digests.shown(digest)
+    owner = "Checkpoint's " if digest.endswith(f"#named|{text}") else ""
+    return f"the same object as {owner}{text}" if digest.endswith(f"|{text}") else text
+
+
 def _contrast(then: str, now: str | None) -> str:
-    before, after = digests.shown(then), "missing" if now is None else digests.shown(now)
+    before, after = _described(then), "missing" if now is None else _described(now)
     if before != after:
         return f"was {before}, and is now {after}"
     is_function = before.startswith("the function")
